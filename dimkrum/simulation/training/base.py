@@ -1,6 +1,7 @@
 """The trainer interface: argument checks and optimiser state, shared by every implementation."""
 
 import copy
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -143,6 +144,12 @@ class Trainer(ABC):
             if isinstance(module, nn.Embedding):
                 return f"{name}.weight"
         raise ValueError(f"{type(self.model).__name__} has no nn.Embedding, so no rows to freeze or tune")
+
+    def reset(self, seed: int) -> None:
+        """Forget every client's optimiser state and reseed dropout, to start another run."""
+        self.settings = dataclasses.replace(self.settings, seed=seed)
+        self.moments.zero_()
+        self.step_counts.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs. As with `nn.Module.state_dict`, the tensors are not copies."""
