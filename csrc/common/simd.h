@@ -1,0 +1,132 @@
+// Vectors of the width that this file is compiled for. Arithmetic is the compiler's vector extension;
+// intrinsics appear only where that gives poor code.
+#pragma once
+
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "common/block.h"
+
+namespace dimkrum::simd {
+
+#if defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kBytes = 32;
+#else
+constexpr int kBytes = 16;
+#endif
+
+template <class T>
+constexpr int kLanes = kBytes / sizeof(T);
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T, int Lanes = kLanes<T>>
+using Vec = typename VectorOf<T, Lanes>::type;
+
+template <class V>
+DIMKRUM_INLINE V load_bytes(const void* from) {
+  V vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class V>
+DIMKRUM_INLINE void store_bytes(void* to, V vector) { memcpy(to, &vector, sizeof vector); }
+
+template <int Lanes>
+DIMKRUM_INLINE Vec<uint32_t, Lanes> load_widened_bits(const void* from) {
+#if defined(__AVX512F__)
+  if constexpr (Lanes == 16) return Vec<uint32_t, 16>(_mm512_maskz_cvtepu16_epi32(0xffff, load_bytes<__m256i>(from)));
+#endif
+#if defined(__AVX2__)
+  if constexpr (Lanes == 8) return Vec<uint32_t, 8>(_mm256_cvtepu16_epi32(load_bytes<__m128i>(from)));
+#endif
+  return __builtin_convertvector(load_bytes<Vec<uint16_t, Lanes>>(from), Vec<uint32_t, Lanes>);
+}
+
+template <int Lanes>
+DIMKRUM_INLINE Vec<float, Lanes> load_exact(const float* from) { return load_bytes<Vec<float, Lanes>>(from); }
+
+template <int Lanes>
+DIMKRUM_INLINE Vec<double, Lanes> load_exact(const double* from) { return load_bytes<Vec<double, Lanes>>(from); }
+
+template <int Lanes>
+DIMKRUM_INLINE Vec<float, Lanes> load_exact(const BFloat16* from) {
+  return Vec<float, Lanes>(load_widened_bits<Lanes>(from) << 16);
+}
+
+template <int Lanes>
+DIMKRUM_INLINE Vec<float, Lanes> load_exact(const Float16* from) {
+#if defined(__AVX512F__)
+  if constexpr (Lanes == 16) return _mm512_maskz_cvtph_ps(0xffff, load_bytes<__m256i>(from));
+#endif
+#if defined(__F16C__)
+  if constexpr (Lanes == 8) return _mm256_cvtph_ps(load_bytes<__m128i>(from));
+#endif
+  using Bits = Vec<uint32_t, Lanes>;
+  using Floats = Vec<float, Lanes>;
+  const Bits bits = load_widened_bits<Lanes>(from), magnitude = bits & 0x7fff;
+  const Bits normal = (magnitude << 13) + (112u << 23);  // moves the exponent's bias from 15 to 127
+  const Bits subnormal = Bits(__builtin_convertvector(Vec<int32_t, Lanes>(magnitude), Floats) * 0x1p-24f);
+  const Bits widened = magnitude >= 0x7c00 ? normal | 0x7f800000 : magnitude < 0x400 ? subnormal : normal;
+  return Floats(widened | (bits & 0x8000) << 16);
+}
+
+// One vector of Work (float or double) from unaligned values of any stored type.
+template <class Work, class Stored>
+DIMKRUM_INLINE Vec<Work> load(const Stored* from) {
+  return __builtin_convertvector(load_exact<kLanes<Work>>(from), Vec<Work>);
+}
+
+// The same for up to `count` values. The other lanes are zero, and their memory is not touched.
+template <class Work, class Stored>
+DIMKRUM_INLINE Vec<Work> load_first(const Stored* from, int64_t count) {
+  if (count >= kLanes<Work>) return load<Work>(from);
+  Stored padded[kLanes<Work>] = {};
+  memcpy(padded, from, count * sizeof(Stored));
+  return load<Work>(padded);
+}
+
+template <class Work, class Stored>
+DIMKRUM_INLINE Work load_one(const Stored* from) { return load_exact<1>(from)[0]; }
+
+// Bit i is set where lane i of the integer vector `a` exceeds that of `b`, as signed numbers.
+template <class V>
+DIMKRUM_INLINE uint32_t greater_bits(V a, V b) {
+  constexpr bool kWide = sizeof(a[0]) == 8;
+#if defined(__AVX512F__)
+  if constexpr (kWide) return _mm512_cmpgt_epi64_mask(__m512i(a), __m512i(b));
+  else return _mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b));
+#elif defined(__AVX2__)
+  return kWide ? _mm256_movemask_pd(__m256d(a > b)) : _mm256_movemask_ps(__m256(a > b));
+#elif defined(__SSE2__)
+  return kWide ? _mm_movemask_pd(__m128d(a > b)) : _mm_movemask_ps(__m128(a > b));
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < (kWide ? 2 : 4); ++lane) bits |= uint32_t(a[lane] > b[lane]) << lane;
+  return bits;
+#endif
+}
+
+// Appends the lanes named in `bits` at `to`, which has room for a whole vector, and returns their number.
+template <class T, class V>
+DIMKRUM_INLINE int compress(T* to, V vector, uint32_t bits) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 8) store_bytes(to, _mm512_maskz_compress_epi64(bits, __m512i(vector)));
+  else store_bytes(to, _mm512_maskz_compress_epi32(bits, __m512i(vector)));
+  return __builtin_popcount(bits);
+#else
+  int count = 0;
+  for (; bits; bits &= bits - 1) to[count++] = vector[__builtin_ctz(bits)];
+  return count;
+#endif
+}
+
+}  // namespace dimkrum::simd

@@ -1,0 +1,1 @@
+"""Backdoor-resistant federated aggregation."""

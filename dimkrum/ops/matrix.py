@@ -1,0 +1,316 @@
+"""The (n, d) matrix of updates that every primitive takes, read where the clients' tensors lie."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from operator import index
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dimkrum.ops.block import Block
+from dimkrum.ops.layout import Layout, Part, lay_out
+from dimkrum.ops.shards import UNSHARDED, Shards
+from dimkrum.ops.staging import Stage, UploadStage, copy_range
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+MAX_CLIENTS = 8192  # an (n, n) float64 result is then 512 MiB
+MAX_COLUMNS = 2**38  # the exact sums have room for this many terms
+MIN_MEMORY = 2**20
+PROGRESS_BYTES = 2**28  # input between two reports of progress
+STAGING_BYTES = 2**26  # enough to hide the cost of starting a copy
+
+# A vector of length d: one flat tensor for each part of the layout.
+Vector = list[Tensor]
+# Called with the columns done and the columns in all, during each pass over the updates.
+Progress = Callable[[int, int], None]
+
+
+class Matrix:
+    """n clients by d columns, with no copy made. Start from `from_stacked` or `from_clients`.
+
+    Primitives loop over `blocks()` and then call `shards.sum`, so the same code serves tensors in memory,
+    mapped files, host tensors streamed to a GPU, and slices on several ranks.
+
+    Attributes:
+        d: Columns held here. `total_d` counts those of all ranks, and `first_column` those of earlier ranks.
+        home: Where the tensors are, and where vectors are returned. `device` is where kernels run.
+        work_dtype: float64 if any tensor is, else float32.
+    """
+
+    def __init__(
+        self, clients: Sequence[Any], pointers: np.ndarray, layout: Layout, home: torch.device
+    ) -> None:
+        self._clients = clients  # [source][tensor]
+        self._sources: Sequence[int] = range(pointers.shape[1])  # row -> source
+        self._pointers = pointers  # (tensors, n); 0 where a tensor is strided
+        self._strided = False
+        self._blocks: list[Block] | None = None
+        self._max_memory: int | None = None
+        self._progress: Progress | None = None
+        self.layout = layout
+        self.n = pointers.shape[1]
+        self.d = self.total_d = layout.d
+        self.first_column = 0
+        self.home = self.device = home
+        self.shards = UNSHARDED
+        self.work_dtype = torch.float64 if torch.float64 in layout.dtypes else torch.float32
+        self._row_bytes = layout.row_bytes
+        if self.d > MAX_COLUMNS:
+            raise ValueError(f"updates may hold at most 2**38 values for each client; got {self.d}")
+
+    @classmethod
+    def from_stacked(cls, stacked: Tensor) -> Self:
+        """The rows of an (n, d) tensor."""
+        n, d = stacked.shape
+        _check_client_count(n)
+        row_stride, column_stride = stacked.stride()
+        strided = column_stride != 1 and d > 1
+        first, step = (0, 0) if strided else (stacked.data_ptr(), row_stride * stacked.element_size())
+        pointers = np.array([[first + row * step for row in range(n)]], dtype=np.int64)
+        matrix = cls(_StackedClients(stacked), pointers, lay_out((d,), (stacked.dtype,)), stacked.device)
+        matrix._strided = strided
+        return matrix
+
+    @classmethod
+    def from_clients(cls, clients: Sequence[Sequence[Tensor]]) -> Self:
+        """One list of dense tensors for each client.
+
+        Kernels trust the caller that all lists match the first in shapes, dtypes and device.
+        """
+        _check_client_count(len(clients))
+        first, tensors = clients[0], list(chain.from_iterable(clients))
+        layout = lay_out(tuple(map(Tensor.numel, first)), tuple([tensor.dtype for tensor in first]))
+        pointers = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+        strided = not all(map(Tensor.is_contiguous, tensors))
+        if strided:
+            pointers *= [tensor.is_contiguous() for tensor in tensors]
+        home = first[0].device if first else torch.device("cpu")
+        matrix = cls(clients, pointers.reshape(len(clients), len(first)).T, layout, home)
+        matrix._strided = strided
+        return matrix
+
+    def using(
+        self,
+        *,
+        device: torch.device | str | None = None,
+        group: "ProcessGroup | None" = None,
+        max_memory: int | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """The same matrix with the caller's choices of where and how to work. Collective with `group`."""
+        if device is None and group is None and max_memory is None and progress is None:
+            return self
+        matrix = self._copy()
+        matrix._progress = progress or self._progress
+        if device is not None:
+            matrix.device = _work_device(torch.device(device), self.home)
+        if max_memory is not None:
+            matrix._max_memory = _checked_budget(max_memory)
+        if group is not None:
+            matrix._join(Shards(group))
+        return matrix
+
+    def _join(self, shards: Shards) -> None:
+        own = [self.n, self._max_memory or 0, self.d, self._row_bytes, self.work_dtype.itemsize]
+        counts, budgets, widths, row_bytes, itemsizes = shards.gather(torch.tensor(own)).T.tolist()
+        if len(set(counts)) > 1 or len(set(budgets)) > 1:
+            raise ValueError(
+                f"every rank of group must pass the same clients and max_memory; "
+                f"got {counts} clients and max_memory {[budget or None for budget in budgets]}"
+            )
+        self.shards, self._row_bytes = shards, sum(row_bytes)
+        self.total_d, self.first_column = sum(widths), sum(widths[: shards.rank])
+        self.work_dtype = torch.float64 if max(itemsizes) == 8 else torch.float32
+
+    def _copy(self) -> Self:
+        matrix = object.__new__(type(self))
+        matrix.__dict__.update(self.__dict__, _blocks=None)
+        return matrix
+
+    @property
+    def max_memory(self) -> int:
+        """Bytes of scratch allowed: by default 5% of the input, but from 32 to 512 MiB.
+
+        Staging takes at most a quarter of it, so a primitive may plan with `scratch_bytes`.
+        """
+        return self._max_memory or min(max(self.n * self._row_bytes // 20, 2**25), 2**29)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.max_memory * 3 // 4
+
+    def rows(self, rows: Sequence[int]) -> Self:
+        """The matrix of these rows, in this order, under the same memory budget."""
+        matrix = self._copy()
+        matrix._max_memory = self.max_memory
+        matrix._sources = [self._sources[row] for row in rows]
+        matrix._pointers, matrix.n = self._pointers.take(rows, axis=1), len(rows)
+        return matrix
+
+    def with_rows(self, other: "Matrix") -> Self:
+        """This matrix above the rows of `other`, such as the global weights, which has the same layout."""
+        if other.layout[:2] != self.layout[:2] or other.home != self.home:
+            raise ValueError("added rows must have the lengths, dtypes and device of the updates")
+        matrix = self._copy()
+        matrix._clients = [own.tensors(row) for own in (self, other) for row in range(own.n)]
+        matrix.n = self.n + other.n
+        matrix._sources = range(matrix.n)
+        matrix._pointers = np.concatenate((self._pointers, other._pointers), axis=1)
+        matrix._strided = self._strided or other._strided
+        return matrix
+
+    def at_home(self) -> Self:
+        """The same matrix, worked on where it lies and with no progress: for reading a few columns."""
+        matrix = self._copy()
+        matrix.device, matrix._progress = self.home, None
+        return matrix
+
+    def tensors(self, row: int) -> Sequence[Tensor]:
+        """One client's tensors, as they were given."""
+        return self._clients[self._sources[row]]  # type: ignore[no-any-return]
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether `blocks()` cuts the parts into pieces."""
+        return self._strided or self.device != self.home or self._progress is not None
+
+    def blocks(self) -> Iterator[Block]:
+        """One pass over the columns held here. A block is valid until the next one is taken."""
+        if self.is_streamed:
+            return chain.from_iterable(map(self._stream, self.layout.parts))
+        if self._blocks is None:
+            self._blocks = [
+                Block(part.starts + self.first_column, self._pointers[part.tensors], part.dtype, self.device)
+                for part in self.layout.parts
+            ]
+        return iter(self._blocks)
+
+    def _stream(self, part: Part) -> Iterator[Block]:
+        itemsize, uploads = part.dtype.itemsize, self.device != self.home
+        stage, budget = None, PROGRESS_BYTES
+        if uploads or self._strided:
+            budget = min(STAGING_BYTES, self.max_memory // (16 if uploads else 4))
+        width = min(max(budget // (self.n * itemsize), 1), part.stop - part.start)
+        if uploads or self._strided:
+            stage = (UploadStage if uploads else Stage)(self.n, width, part.dtype, self.device)
+        for start in range(part.start, part.stop, width):
+            stop = min(start + width, part.stop)
+            tensors, starts, skipped = _overlap(part, start, stop)
+            bases = self._pointers[tensors]
+            pointers = bases + skipped[:, None] * itemsize
+            if stage is not None:
+                copied = (bases == 0) | uploads
+                self._fill(stage.claim(), tensors, starts - start, skipped, copied)
+                offsets = (starts[:-1, None] - start + np.arange(self.n) * width) * itemsize
+                pointers = np.where(copied, stage.publish().data_ptr() + offsets, pointers)
+            yield Block(starts + self.first_column, pointers, part.dtype, self.device)
+            if self._progress is not None:
+                self._progress(stop, self.d)
+
+    def _fill(
+        self, out: Tensor, tensors: np.ndarray, starts: np.ndarray, skipped: np.ndarray, wanted: np.ndarray
+    ) -> None:
+        for segment, row in np.argwhere(wanted).tolist():
+            source = self.tensors(row)[tensors[segment]]
+            copy_range(source, int(skipped[segment]), out[row, starts[segment] : starts[segment + 1]])
+
+    def dense(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """A copy of some of the columns held here, (n, stop - start), in `work_dtype` on `device`."""
+        stop = self.d if stop is None else min(stop, self.d)
+        out = torch.empty(self.n, stop - start, dtype=self.work_dtype, device=self.device)
+        for part in self.layout.parts:
+            if part.start < stop and start < part.stop:
+                tensors, starts, skipped = _overlap(part, max(start, part.start), min(stop, part.stop))
+                self._fill(out, tensors, starts - start, skipped, np.ones((len(tensors), self.n), bool))
+        return out
+
+    def map_columns(self, kernel: Callable[[Block, Tensor], object], wide: bool = False) -> Vector:
+        """The vector that `kernel(block, out)` writes, block by block, on `home`.
+
+        `out` is flat, on `device`, and has the block's width. It has the block's dtype, or `work_dtype`
+        if `wide`.
+        """
+        vector = [
+            torch.empty(
+                part.stop - part.start, dtype=self.work_dtype if wide else part.dtype, device=self.home
+            )
+            for part in self.layout.parts
+        ]
+        for block in self.blocks():
+            out = self.window(vector, block)
+            if self.device == self.home:
+                kernel(block, out)
+            else:
+                on_device = torch.empty_like(out, device=self.device)
+                kernel(block, on_device)
+                out.copy_(on_device)
+        return vector
+
+    def window(self, vector: Vector, block: Block) -> Tensor:
+        """The view of `vector` under the columns of `block`."""
+        part, flat = next(
+            pair for pair in zip(self.layout.parts, vector, strict=True) if pair[0].dtype == block.dtype
+        )
+        start, width = block.start - self.first_column - part.start, block.stop - block.start
+        return flat if width == part.stop - part.start else flat[start : start + width]
+
+    def split(self, vector: Vector) -> list[Tensor]:
+        """Flat views of `vector`, one for each tensor of a client, in the order given."""
+        pieces: dict[int, Tensor] = {}
+        for part, flat in zip(self.layout.parts, vector, strict=True):
+            views = flat.split_with_sizes(np.diff(part.starts).tolist()) if len(part.tensors) > 1 else [flat]
+            pieces.update(zip(part.tensors.tolist(), views, strict=True))
+        return [
+            pieces[position] if position in pieces else torch.empty(0, dtype=dtype, device=self.home)
+            for position, dtype in enumerate(self.layout.dtypes)
+        ]
+
+
+class _StackedClients(Sequence[Any]):
+    """Each row of a tensor as a list of one tensor. Views cost microseconds, so they are made on demand."""
+
+    def __init__(self, stacked: Tensor):
+        self._stacked = stacked
+
+    def __len__(self) -> int:
+        return len(self._stacked)
+
+    def __getitem__(self, row: Any) -> Any:
+        return [self._stacked[row]]
+
+
+def _overlap(part: Part, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tensors under some columns, the bounds of their segments, and the values skipped in each."""
+    first, last = np.searchsorted(part.starts, (start, stop - 1), side="right") - 1
+    whole = part.starts[first : last + 2]
+    starts = whole.clip(start, stop)
+    return part.tensors[first : last + 1], starts, (starts - whole)[:-1]
+
+
+def _check_client_count(n: int) -> None:
+    if not 1 <= n <= MAX_CLIENTS:
+        raise ValueError(f"updates must hold from 1 to {MAX_CLIENTS} clients; got {n}")
+
+
+def _checked_budget(max_memory: int) -> int:
+    try:
+        budget = index(max_memory)
+    except TypeError:
+        raise TypeError(f"max_memory must be a whole number of bytes; got {max_memory!r}") from None
+    if budget < MIN_MEMORY:
+        raise ValueError(f"max_memory must be at least {MIN_MEMORY} bytes (1 MiB); got {budget}")
+    return budget
+
+
+def _work_device(device: torch.device, home: torch.device) -> torch.device:
+    if device.type == home.type and (device.type == "cpu" or device.index in (None, home.index)):
+        return home
+    if home.type != "cpu" or device.type != "cuda":
+        raise ValueError(f"device={device} cannot work on updates on {home}: only host updates are streamed")
+    if not torch.cuda.is_available():
+        raise ValueError(f"device={device} was asked for, but torch sees no GPU")
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
