@@ -1,1 +1,35 @@
 """The primitives that rules are made of. Each takes a `Matrix` and runs on the best back end for it."""
+
+from dimkrum.ops.columns.arguments import Cutoffs, Noise
+from dimkrum.ops.columns.distances import (
+    inner_products,
+    squared_distances,
+    squared_distances_to,
+    squared_norms,
+)
+from dimkrum.ops.columns.order import mean_around_median, median, trimmed_mean
+from dimkrum.ops.columns.passes import NonFiniteRows, non_finite_rows
+from dimkrum.ops.columns.residuals import corrected_sum, residual_confidence
+from dimkrum.ops.columns.sums import mean, mix, weighted_sum
+from dimkrum.ops.matrix import Matrix, Vector
+
+__all__ = [
+    "Cutoffs",
+    "Matrix",
+    "Noise",
+    "NonFiniteRows",
+    "Vector",
+    "corrected_sum",
+    "inner_products",
+    "mean",
+    "mean_around_median",
+    "median",
+    "mix",
+    "non_finite_rows",
+    "residual_confidence",
+    "squared_distances",
+    "squared_distances_to",
+    "squared_norms",
+    "trimmed_mean",
+    "weighted_sum",
+]

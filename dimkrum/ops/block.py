@@ -13,12 +13,12 @@ class Block:
     for each segment the address of its first value in each client. Addresses are aligned to the dtype only.
     """
 
-    __slots__ = ("device", "dtype", "n", "segments", "start", "stop", "table")
+    __slots__ = ("device", "dtype", "n", "segments", "start", "starts", "stop", "table")
 
     def __init__(self, starts: np.ndarray, pointers: np.ndarray, dtype: torch.dtype, device: torch.device):
         self.segments, self.n = pointers.shape
         self.start, self.stop = int(starts[0]), int(starts[-1])
-        self.dtype, self.device = dtype, device
+        self.starts, self.dtype, self.device = starts, dtype, device
         table = torch.from_numpy(np.concatenate((starts, pointers.ravel())))
         self.table = table if device.type == "cpu" else table.to(device, non_blocking=True)
 

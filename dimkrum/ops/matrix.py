@@ -71,7 +71,8 @@ class Matrix:
         strided = column_stride != 1 and d > 1
         first, step = (0, 0) if strided else (stacked.data_ptr(), row_stride * stacked.element_size())
         pointers = np.array([[first + row * step for row in range(n)]], dtype=np.int64)
-        matrix = cls(_StackedClients(stacked), pointers, lay_out((d,), (stacked.dtype,)), stacked.device)
+        clients = _LazyClients(n, lambda row: [stacked[row]])
+        matrix = cls(clients, pointers, lay_out((d,), (stacked.dtype,)), stacked.device)
         matrix._strided = strided
         return matrix
 
@@ -163,6 +164,20 @@ class Matrix:
         matrix._strided = self._strided or other._strided
         return matrix
 
+    def of_vectors(self, vectors: Vector, rows: int = 1) -> Self:
+        """A matrix with this layout and these settings, of the `rows` vectors that `map_columns` wrote."""
+        stacks = [flat.view(rows, -1) for flat in vectors]
+        matrix = self._copy()
+        matrix._clients = _LazyClients(rows, lambda row: self.split([stack[row] for stack in stacks]))
+        matrix.n, matrix._sources, matrix._strided = rows, range(rows), False
+        matrix._pointers = np.ones((len(self.layout.lengths), rows), np.int64)
+        for part, stack in zip(self.layout.parts, stacks, strict=True):
+            if stack.dtype != part.dtype:
+                raise ValueError(f"vectors must have the updates' dtype, {part.dtype}; got {stack.dtype}")
+            offsets = part.starts[:-1, None] - part.start + np.arange(rows) * stack.stride(0)
+            matrix._pointers[part.tensors] = stack.data_ptr() + offsets * part.dtype.itemsize
+        return matrix
+
     def at_home(self) -> Self:
         """The same matrix, worked on where it lies and with no progress: for reading a few columns."""
         matrix = self._copy()
@@ -228,15 +243,21 @@ class Matrix:
                 self._fill(out, tensors, starts - start, skipped, np.ones((len(tensors), self.n), bool))
         return out
 
-    def map_columns(self, kernel: Callable[[Block, Tensor], object], wide: bool = False) -> Vector:
+    def map_columns(
+        self, kernel: Callable[[Block, Tensor], object], wide: bool = False, rows: int | None = None
+    ) -> Vector:
         """The vector that `kernel(block, out)` writes, block by block, on `home`.
 
         `out` is flat, on `device`, and has the block's width. It has the block's dtype, or `work_dtype`
-        if `wide`.
+        if `wide`. With `rows`, that many vectors are written at once, and `out` is (rows, width).
         """
+        height = () if rows is None else (rows,)
         vector = [
             torch.empty(
-                part.stop - part.start, dtype=self.work_dtype if wide else part.dtype, device=self.home
+                *height,
+                part.stop - part.start,
+                dtype=self.work_dtype if wide else part.dtype,
+                device=self.home,
             )
             for part in self.layout.parts
         ]
@@ -256,7 +277,7 @@ class Matrix:
             pair for pair in zip(self.layout.parts, vector, strict=True) if pair[0].dtype == block.dtype
         )
         start, width = block.start - self.first_column - part.start, block.stop - block.start
-        return flat if width == part.stop - part.start else flat[start : start + width]
+        return flat if width == part.stop - part.start else flat[..., start : start + width]
 
     def split(self, vector: Vector) -> list[Tensor]:
         """Flat views of `vector`, one for each tensor of a client, in the order given."""
@@ -270,17 +291,17 @@ class Matrix:
         ]
 
 
-class _StackedClients(Sequence[Any]):
-    """Each row of a tensor as a list of one tensor. Views cost microseconds, so they are made on demand."""
+class _LazyClients(Sequence[Any]):
+    """Each client's list of views. Views cost microseconds, so they are made on demand."""
 
-    def __init__(self, stacked: Tensor):
-        self._stacked = stacked
+    def __init__(self, n: int, views: Callable[[int], list[Tensor]]):
+        self._n, self._views = n, views
 
     def __len__(self) -> int:
-        return len(self._stacked)
+        return self._n
 
     def __getitem__(self, row: Any) -> Any:
-        return [self._stacked[row]]
+        return self._views(row)
 
 
 def _overlap(part: Part, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

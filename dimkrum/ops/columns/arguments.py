@@ -1,0 +1,69 @@
+"""What the kernels of every back end are told."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dimkrum.ops.block import Block
+from dimkrum.ops.matrix import Matrix
+
+
+class Noise(NamedTuple):
+    """Gaussian noise for each column, a function of `seed` and the column's place in the whole model alone.
+
+    Attributes:
+        scale: The standard deviation; if `adaptive`, its ratio to the sample standard deviation of the rows.
+        seed: From 0 to 2**64 - 1. Equal seeds give equal draws, so each round needs its own.
+        exempt: Positions, in a client's list, of the tensors that get no noise.
+    """
+
+    scale: float
+    seed: int
+    adaptive: bool = True
+    exempt: Sequence[int] = ()
+
+    def reaches(self, matrix: Matrix, block: Block) -> np.ndarray:
+        """For each segment of `block`, whether it gets noise."""
+        part = next(part for part in matrix.layout.parts if part.dtype == block.dtype)
+        noisy = np.ones(len(matrix.layout.lengths), bool)
+        noisy[list(self.exempt)] = False
+        places = np.searchsorted(part.starts, block.starts[:-1] - matrix.first_column, side="right") - 1
+        return noisy[part.tensors[places]]
+
+
+class Terms(NamedTuple):
+    """Weighted sums of rows. Sum s has the terms from `bounds[s]` to `bounds[s + 1]`, none with weight 0."""
+
+    bounds: np.ndarray  # int64
+    rows: np.ndarray  # int64
+    weights: np.ndarray  # float64
+
+    @classmethod
+    def of(cls, weights: np.ndarray, n: int) -> Self:
+        """From the weights of one sum, (n,), or of several, (sums, n)."""
+        if weights.shape[-1:] != (n,) or not np.isfinite(weights).all():
+            raise ValueError(f"weights must be finite, one for each of the {n} rows; got {weights}")
+        if weights.ndim == 1:
+            (rows,) = weights.nonzero()
+            return cls(np.array((0, len(rows))), rows, weights[rows])
+        sums, rows = weights.nonzero()
+        return cls(np.searchsorted(sums, np.arange(len(weights) + 1)), rows, weights[sums, rows])
+
+    def table(self, *more: np.ndarray) -> np.ndarray:
+        """Bounds, rows, the weights' bits and `more`, as one int64 array, which a GPU gets in one copy."""
+        return np.concatenate((self.bounds, self.rows, self.weights.view(np.int64), *more))
+
+
+class Window(NamedTuple):
+    """`count` neighbours in a sorted column: from rank `first`, or those nearest the median if it is None."""
+
+    first: int | None
+    count: int
+
+
+class Cutoffs(NamedTuple):
+    """ResidualBase's lambda and delta."""
+
+    residual: float  # a standardised residual above this, times sqrt(2 / n), loses confidence
+    confidence: float  # a value with less confidence is replaced by its fit

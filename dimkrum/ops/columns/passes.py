@@ -1,0 +1,96 @@
+"""One pass of a kernel over a matrix, and what follows when it meets values that are not finite."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dimkrum.ops import backends
+from dimkrum.ops.block import Block
+from dimkrum.ops.columns.arguments import Terms
+from dimkrum.ops.matrix import Matrix, Vector
+
+# Only float64 rows can pass this. Below it, no distance or product of two rows overflows.
+MAX_SQUARED_NORM = 1e300
+
+_MODULES = {
+    "reference": "dimkrum.ops.columns.reference",
+    "cpu": "dimkrum.ops.columns.reference",
+    "triton": "dimkrum.ops.columns.reference",
+}
+
+
+class NonFiniteRows(ValueError):
+    """Some rows hold NaN or infinity, or float64 values so large that the result overflowed.
+
+    Every rank of a group raises it with the same `rows`, which index the matrix that was passed.
+    """
+
+    def __init__(self, rows: Sequence[int]):
+        super().__init__(rows)
+        self.rows = list(rows)
+
+    def __str__(self) -> str:
+        return f"rows {self.rows} hold NaN or infinity, or have a norm above 1e150"
+
+
+@cache
+def kernels_for(backend: str, device: torch.device) -> ModuleType:
+    # "cuda" names the top-K kernels; beside them, the other primitives run on Triton.
+    return import_module(_MODULES["reference" if backend == "auto" else backends.choose(backend, device)])
+
+
+def add_up(matrix: Matrix, shape: tuple[int, ...], kernel: Callable[[Block], Tensor]) -> np.ndarray:
+    """The total, over all blocks and ranks, of the float64 sums that `kernel` returns."""
+    total = None
+    for block in matrix.blocks():
+        sums = kernel(block)
+        total = sums if total is None else total.add_(sums)
+    if total is None:
+        total = torch.zeros(shape, dtype=torch.float64, device=matrix.device)
+    return matrix.shards.sum(total).cpu().numpy()
+
+
+def non_finite_rows(matrix: Matrix, *, backend: str = "auto") -> list[int]:
+    """The rows that hold NaN or infinity, or whose norm is above 1e150. It takes a pass of its own."""
+    kernels, origin = kernels_for(backend, matrix.device), Terms.of(np.zeros(matrix.n), matrix.n)
+    norms = add_up(matrix, (matrix.n,), lambda block: kernels.distances_to_sum(matrix, block, origin))
+    return np.flatnonzero(~(norms < MAX_SQUARED_NORM)).tolist()
+
+
+def require_finite(matrix: Matrix, backend: str) -> None:
+    if rows := non_finite_rows(matrix, backend=backend):
+        raise NonFiniteRows(rows)
+
+
+def add_up_checked(matrix: Matrix, backend: str, kernel: Callable[[Block], Tensor]) -> np.ndarray:
+    """`add_up` for one sum per row, which a value that is not finite spoils."""
+    sums = add_up(matrix, (matrix.n,), kernel)
+    if not sums.max() < MAX_SQUARED_NORM:
+        require_finite(matrix, backend)
+    return sums
+
+
+def map_checked(
+    matrix: Matrix,
+    backend: str,
+    kernel: Callable[[Block, Tensor, Tensor | None], None],
+    *,
+    check: bool,
+    wide: bool = False,
+    rows: int | None = None,
+    read: Matrix | None = None,
+) -> Vector:
+    """`map_columns` for a `kernel(block, out, alarm)` that sets `alarm` when a value is not finite.
+
+    `read` is the part of `matrix` that the kernel needs, if not all of it.
+    """
+    alarm = torch.zeros(1, dtype=torch.int32, device=matrix.device) if check else None
+    vector = (read or matrix).map_columns(lambda block, out: kernel(block, out, alarm), wide, rows)
+    if alarm is not None and matrix.shards.sum(alarm).item():
+        require_finite(matrix, backend)
+    return vector

@@ -1,0 +1,76 @@
+"""Weighted sums of rows, with or without noise.
+
+Each column is summed in float64, rounded, and held within the finite range of its dtype. Rows with
+weight 0 are not read. `check=False` is for rows known to be finite, and saves waiting for a GPU.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dimkrum.ops.columns.arguments import Noise, Terms
+from dimkrum.ops.columns.passes import kernels_for, map_checked
+from dimkrum.ops.matrix import Matrix, Vector
+
+
+def weighted_sum(
+    matrix: Matrix,
+    weights: ArrayLike,
+    *,
+    noise: Noise | None = None,
+    wide: bool = False,
+    check: bool = True,
+    backend: str = "auto",
+) -> Vector:
+    """The sum of `weights[i]` times row i, in the updates' dtypes, or in `work_dtype` if `wide`.
+
+    Adaptive noise follows the unweighted sample standard deviation of the rows whose weight is not 0.
+    """
+    terms = Terms.of(np.asarray(weights, np.float64), matrix.n)
+    return _sums(matrix, terms, noise, backend, check, wide, None)
+
+
+def mean(
+    matrix: Matrix,
+    rows: Sequence[int] | np.ndarray | None = None,
+    *,
+    noise: Noise | None = None,
+    wide: bool = False,
+    check: bool = True,
+    backend: str = "auto",
+) -> Vector:
+    """The mean of `rows`, by default all. Their order does not matter."""
+    chosen = list(range(matrix.n)) if rows is None else sorted(map(int, rows))
+    count = len(chosen)
+    if not count or chosen[0] < 0 or chosen[-1] >= matrix.n:
+        raise ValueError(f"rows must be one or more of 0 to {matrix.n - 1}; got {chosen}")
+    terms = Terms(np.array((0, count)), np.array(chosen), np.array([1 / count] * count))
+    return _sums(matrix, terms, noise, backend, check, wide, None)
+
+
+def mix(matrix: Matrix, weights: ArrayLike, *, check: bool = True, backend: str = "auto") -> Matrix:
+    """The new matrix `weights @ matrix`, for (m, n) weights, with the layout and settings of `matrix`."""
+    terms = Terms.of(np.atleast_2d(np.asarray(weights, np.float64)), matrix.n)
+    count = len(terms.bounds) - 1
+    return matrix.of_vectors(_sums(matrix, terms, None, backend, check, False, count), count)
+
+
+def _sums(
+    matrix: Matrix, terms: Terms, noise: Noise | None, backend: str, check: bool, wide: bool, rows: int | None
+) -> Vector:
+    kernels, read = kernels_for(backend, matrix.device), matrix
+    if noise is not None and (noise.scale == 0 or (noise.adaptive and len(terms.rows) < 2)):
+        noise = None
+    if matrix.is_streamed and len(terms.rows):  # copy only the rows that count
+        used, places = np.unique(terms.rows, return_inverse=True)
+        read, terms = matrix.rows(used.tolist()), terms._replace(rows=places)
+    return map_checked(
+        matrix,
+        backend,
+        lambda block, out, alarm: kernels.weighted_sums(read, block, terms, noise, out, alarm),
+        check=check,
+        wide=wide,
+        rows=rows,
+        read=read,
+    )
