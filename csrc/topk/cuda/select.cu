@@ -1,0 +1,175 @@
+// The stages that touch little data: sample, and then bracket and select with one thread block for each pair.
+#include "topk/cuda/device.cuh"
+
+namespace dimkrum::topk {
+namespace {
+
+constexpr int kSampleThreads = 256, kMaxGroups = 1024;
+// Pairs with few keys get small blocks, so that many run at once.
+constexpr int kLargeBlock = 1024, kSmallBlock = 128, kFewKeys = 4096;
+
+template <class Work>
+__global__ void sample_strata(Block block, Job job, int64_t first, int64_t last) {
+  const int64_t stratum = first + int64_t(blockIdx.x) * kSampleThreads + threadIdx.x;
+  if (stratum >= last) return;
+  const int64_t column = job.sampled_column(stratum);
+  Work& slot = job.sample_of<Work>(blockIdx.y)[job.sample_slot(stratum)];
+  if (column >= job.d) slot = 0;
+  if (column < block.start || column >= block.stop) return;
+  const int64_t segment = block.find_segment(column);
+  dispatch_stored<Work>(block.dtype, [&](auto stored) {
+    slot = load(block.values<decltype(stored)>(segment, blockIdx.y) + (column - block.segment_start(segment)));
+  });
+}
+
+// Radix select, from the top digit down. Each thread owns two bins. The whole block must call this.
+template <int kThreads, class Key>
+__device__ Key kth_largest(const Key* keys, int count, int rank) {
+  constexpr int kBins = 2 * kThreads, kDigitBits = kThreads == kLargeBlock ? 11 : 8;
+  static_assert(kBins == 1 << kDigitBits);
+  __shared__ int histogram[kBins], warp_totals[kWarp], found_digit, found_rank;
+  const int thread = threadIdx.x, lane = thread % kWarp;
+  Key prefix = 0;
+  for (int unknown_bits = 8 * sizeof(Key) - 1; unknown_bits;) {
+    const int shift = max(unknown_bits - kDigitBits, 0), digit_mask = (1 << (unknown_bits - shift)) - 1;
+    histogram[thread] = histogram[thread + kThreads] = 0;
+    __syncthreads();
+#pragma unroll 8
+    for (int at = thread; at < count; at += kThreads)
+      if (const Key key = keys[at]; key >> unknown_bits == prefix) atomicAdd(&histogram[key >> shift & digit_mask], 1);
+    __syncthreads();
+
+    const int digit = kBins - 1 - 2 * thread, upper = histogram[digit], own = upper + histogram[digit - 1];
+    int through = own;
+    for (int distance = 1; distance < kWarp; distance *= 2)
+      if (const int earlier = __shfl_up_sync(kAllLanes, through, distance); lane >= distance) through += earlier;
+    if (lane == kWarp - 1) warp_totals[thread / kWarp] = through;
+    __syncthreads();
+    through += warp_sum(lane < thread / kWarp ? warp_totals[lane] : 0);
+    if (const int before = through - own; before < rank && rank <= through) {
+      const bool in_upper = rank <= before + upper;
+      found_digit = in_upper ? digit : digit - 1;
+      found_rank = rank - before - (in_upper ? 0 : upper);
+    }
+    __syncthreads();
+    prefix = prefix << (unknown_bits - shift) | found_digit;
+    rank = found_rank, unknown_bits = shift;
+  }
+  return prefix;
+}
+
+template <class Work, int kThreads>
+__global__ void __launch_bounds__(kThreads) bracket_pairs(Job job) {
+  using Key = KeyOf<Work>;
+  __shared__ Key group_maxima[kMaxGroups], largest;
+  const Pair pair = job.pair_at(blockIdx.x);
+  const Work *a = job.sample_of<Work>(pair.i), *b = job.sample_of<Work>(pair.j);
+  const int thread = threadIdx.x, samples = job.num_samples, groups = job.num_groups;
+  Record<Work>& record = job.record<Work>(blockIdx.x);
+  static_assert(sizeof record / 8 <= kThreads);
+  if (thread < sizeof record / 8) reinterpret_cast<int64_t*>(&record)[thread] = 0;
+  for (int group = thread; group < kMaxGroups; group += kThreads) group_maxima[group] = 0;
+  if (thread == 0) largest = 0;
+  __syncthreads();
+
+  Key* keys = groups < samples ? group_maxima : job.keys<Work>(blockIdx.x);  // the candidates' room is free
+  Key own_largest = 0;
+  if (groups < samples) {
+    const int row = max(groups, kThreads);
+    for (int first = thread; first < row; first += kThreads) {
+      Key most = 0;
+#pragma unroll 16
+      for (int slot = first; slot < samples; slot += row) most = max_of(most, gap_key(load(a + slot), load(b + slot)));
+      max_atomically(group_maxima[first & (groups - 1)], most);
+      own_largest = max_of(own_largest, most);
+    }
+  } else {
+#pragma unroll 8
+    for (int slot = thread; slot < samples; slot += kThreads)
+      own_largest = max_of(own_largest, keys[slot] = gap_key(load(a + slot), load(b + slot)));
+  }
+  own_largest = warp_reduce(own_largest, max_of<Key>);
+  if (thread % kWarp == 0) max_atomically(largest, own_largest);
+  __syncthreads();
+  const auto kth = [&](int rank) { return kth_largest<kThreads>(keys, groups, rank); };
+  set_bracket<Work>(job, largest, kth, thread == 0 ? &record : nullptr);
+}
+
+template <class Work, int kThreads>
+__global__ void __launch_bounds__(kThreads) select_pairs(Job job, Output output) {
+  using Key = KeyOf<Work>;
+  Record<Work>& record = job.record<Work>(blockIdx.x);
+  const Verdict verdict = Verdict::of(record, job);
+  const int thread = threadIdx.x;
+  if (verdict.place == Verdict::kNonFinite || verdict.place == Verdict::kFailed) {
+    if (thread == 0) output.write(job, blockIdx.x, verdict.place == Verdict::kFailed ? Output::kFailed : INFINITY);
+    return;
+  }
+  __shared__ int larger;
+  __shared__ ExactSum<Work> sum;
+  if (thread == 0) larger = 0;
+  __syncthreads();
+
+  const Key* keys = job.keys<Work>(blockIdx.x);
+  const int count = verdict.place == Verdict::kAtHigh ? 0 : record.between;
+  const Key kth = verdict.place == Verdict::kBetween ? kth_largest<kThreads>(keys, count, verdict.missing) : record.low;
+  const int window = window_for<Work>(kth, min_of(record.high, record.largest));
+  constexpr int kChunk = ThreadSum<Work>::kMaxTerms * kThreads;
+  int own_larger = 0;
+  for (int first = 0; first < count; first += kChunk) {
+    ThreadSum<Work> quick;
+#pragma unroll 4
+    for (int at = first + thread; at < min(first + kChunk, count); at += kThreads) {
+      const Key key = __ldg(keys + at);
+      own_larger += key > kth;
+      if (add_if_inside<Work>(quick, key, window, key > kth)) add_atomically(record.sum, sum.mantissa(key), sum.position(key));
+    }
+    publish(quick, window, record.sum);
+  }
+  own_larger = warp_sum(own_larger);
+  if (thread % kWarp == 0) atomicAdd(&larger, own_larger);
+  __syncthreads();
+  if (thread < Format<Work>::kLimbs) sum.limbs[thread] = __ldcg(&record.sum.limbs[thread]);
+  __syncthreads();
+  if (thread == 0) output.write(job, blockIdx.x, finish(record, job, verdict, kth, larger, sum));
+}
+
+}  // namespace
+
+void sample(const Block& block, const Job& job, const Context& context) {
+  const int64_t first = job.first_stratum(block), last = job.last_stratum(block);
+  const dim3 grid(ceil_div<int64_t>(last - first, kSampleThreads), job.num_clients);
+  DeviceScope(context).launch(job.wide ? sample_strata<double> : sample_strata<float>, grid, kSampleThreads, block, job, first, last);
+}
+
+void bracket(const Job& job, const Context& context) {
+  dispatch_work(job, [&](auto work) {
+    using Work = decltype(work);
+    const DeviceScope scope(context);
+    if (job.num_samples <= kFewKeys) scope.launch(bracket_pairs<Work, kSmallBlock>, job.num_pairs, kSmallBlock, job);
+    else scope.launch(bracket_pairs<Work, kLargeBlock>, job.num_pairs, kLargeBlock, job);
+  });
+}
+
+void select(const Job& job, const Output& output, const Context& context) {
+  dispatch_work(job, [&](auto work) {
+    using Work = decltype(work);
+    const DeviceScope scope(context);
+    if (job.capacity <= kFewKeys) scope.launch(select_pairs<Work, kSmallBlock>, job.num_pairs, kSmallBlock, job, output);
+    else scope.launch(select_pairs<Work, kLargeBlock>, job.num_pairs, kLargeBlock, job, output);
+  });
+}
+
+std::string why_unusable() {
+  int devices = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&devices)) return cudaGetErrorString(status);
+  for (int device = 0; device < devices; ++device) {
+    int major = 0, minor = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+    if (major * 10 + minor < 75) return "GPU " + std::to_string(device) + " is older than sm_75";
+  }
+  return {};
+}
+
+}  // namespace dimkrum::topk

@@ -1,0 +1,5 @@
+"""Exact pairwise top-K distances (Eq. 10-11). csrc/topk/job.h describes the algorithm."""
+
+from dimkrum.ops.topk.driver import top_count, topk_distances
+
+__all__ = ["top_count", "topk_distances"]

@@ -1,0 +1,118 @@
+"""Sample sizes, ranks, capacities and batches, decided here for every back end.
+
+Each stratum gives one column, so the number of sampled gaps among a pair's m largest is a sum of
+independent trials with mean m / stride, whatever the clients sent. Chernoff's bound on that sum gives every
+rank and capacity below. A client cannot raise the chance of a failure without knowing the seed.
+"""
+
+import math
+from bisect import bisect_left
+from functools import lru_cache
+from typing import NamedTuple
+
+HEADER_WORDS = 8  # of a record, before its limbs
+FAILURE_BOUND = 1e-4  # for each way in which one pair's bracket can fail; the true chance is about a tenth
+UNSAMPLED_COLUMNS = 256  # up to here, every gap is a candidate
+TWO_SIDED_RHO = 1 / 48  # past this, summing in the scan beats storing every survivor
+MAX_GROUPS = 1024
+MAX_CAPACITY = 2**30  # GPU kernels count candidates in 32 bits
+SAMPLE_MULTIPLE = 64  # a whole number of vectors at every SIMD level
+TILE_MULTIPLE = 8  # GPU tiles are 8 x 8 clients
+
+
+class Plan(NamedTuple):
+    """The last fields of `Job` in csrc/topk/job.h."""
+
+    wide: bool  # gaps are float64
+    d: int
+    k: int
+    samples: int
+    stride: int  # columns in a stratum
+    groups: int  # ranks are taken among the largest gaps of this many groups of samples
+    low_rank: int  # past `groups`, the bracket starts at zero
+    high_rank: int  # 0 for a bracket that is open above
+    capacity: int  # candidates of one pair
+
+    @property
+    def key_bytes(self) -> int:
+        return 8 if self.wide else 4
+
+    @property
+    def record_words(self) -> int:
+        return HEADER_WORDS + (96 if self.wide else 16)
+
+    @property
+    def pair_bytes(self) -> int:
+        return self.record_words * 8 + self.capacity * self.key_bytes
+
+    def scratch_bytes(self, clients: int, pairs: int) -> int:
+        return clients * self.samples * self.key_bytes + pairs * self.pair_bytes
+
+
+@lru_cache(maxsize=256)
+def make_plan(d: int, k: int, wide: bool, budget: int) -> Plan:
+    """The plan under which at least one pair fits in `budget` bytes."""
+    if d <= UNSAMPLED_COLUMNS:
+        return Plan(wide, d, k, samples=0, stride=1, groups=0, low_rank=1, high_rank=0, capacity=d)
+    # A larger sample costs random reads and saves survivors. This balance gives 32 / rho at the paper's size.
+    wanted = (22 * d) ** (2 / 3) * min(k / d, 1 / 32) ** (1 / 3)
+    key_bytes = 8 if wide else 4
+    stride = math.ceil(d / min(max(wanted, SAMPLE_MULTIPLE), budget // (8 * key_bytes)))
+    plan = _bracketed(d, k, wide, stride, two_sided=k / d > TWO_SIDED_RHO)
+    if plan.scratch_bytes(clients=2, pairs=1) > budget:
+        plan = _bracketed(d, k, wide, stride, two_sided=True)
+    # If even that is too large, candidates may overflow, and such pairs take the fallback.
+    room = (budget - plan._replace(capacity=0).scratch_bytes(clients=2, pairs=1)) // key_bytes
+    return plan._replace(capacity=min(plan.capacity, room, MAX_CAPACITY))
+
+
+@lru_cache(maxsize=256)
+def clients_per_batch(plan: Plan, n: int, budget: int) -> int:
+    """`n` if all pairs fit at once, or else the size of two groups whose pairs with each other do."""
+    if plan.scratch_bytes(n, n * (n - 1) // 2) <= budget:
+        return n
+    size = max(bisect_left(range(1, n), True, key=lambda g: plan.scratch_bytes(2 * g, g * g) > budget), 1)
+    return size if size < TILE_MULTIPLE else size - size % TILE_MULTIPLE
+
+
+def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan:
+    strata = math.ceil(d / stride)
+    population = strata * stride
+
+    def too_many(count: int, among: int) -> bool:
+        """Is it unlikely that `count` or more of the `among` largest gaps are sampled?"""
+        return count * stride > among and _unlikely(count / strata, among / population, strata)
+
+    def too_few(count: int, among: int) -> bool:
+        """Is it unlikely that `count` or fewer of the `among` largest gaps are sampled?"""
+        return count * stride < among and _unlikely(count / strata, among / population, strata)
+
+    low_rank = bisect_left(range(strata + 1), True, key=lambda count: too_many(count, k - 1))
+    high_rank = bisect_left(range(strata), True, key=lambda count: not too_few(count, k)) if two_sided else 0
+
+    samples = groups = _round_up(strata, SAMPLE_MULTIPLE)
+    true_rank = low_rank
+    few_groups = min(max(2 ** math.ceil(math.log2(8 * low_rank)), SAMPLE_MULTIPLE), MAX_GROUPS)
+    if not high_rank and 4 * low_rank <= few_groups < samples:
+        samples, groups = _round_up(strata, few_groups), few_groups
+        hidden = 0.6 * low_rank**2 / groups  # large gaps that share a group with a larger one
+        true_rank += math.ceil(hidden + 5 * math.sqrt(hidden) + 2)
+
+    most_above_low = bisect_left(range(d), True, key=lambda among: too_few(true_rank - 1, among))
+    fewest_from_high = bisect_left(range(d), True, key=lambda among: not too_many(high_rank, among))
+    # `bracket` borrows the candidates' room for the groups.
+    capacity = max(most_above_low - max(fewest_from_high - 1, 0), groups)
+    return Plan(wide, d, k, samples, stride, groups, low_rank, high_rank, capacity)
+
+
+def _unlikely(share: float, expected: float, trials: int) -> bool:
+    """Chernoff: the chance of a share this far from `expected` is at most exp(-trials * KL)."""
+    divergence = 0.0
+    for seen, due in ((share, expected), (1 - share, 1 - expected)):
+        if seen > 0:
+            divergence += seen * math.log(seen / due) if due > 0 else math.inf
+    return trials * divergence >= -math.log(FAILURE_BOUND)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
