@@ -5,6 +5,7 @@ from importlib import import_module
 import torch
 from torch import nn
 
+from dimkrum.simulation.models import is_stock
 from dimkrum.simulation.training.base import Trainer
 from dimkrum.simulation.training.layout import Layout
 from dimkrum.simulation.training.plain import PlainTrainer
@@ -13,7 +14,7 @@ from dimkrum.simulation.training.settings import EMPTY, Constraints, TrainingSet
 __all__ = ["EMPTY", "Constraints", "Layout", "PlainTrainer", "Trainer", "TrainingSettings", "make_trainer"]
 
 # Imported on demand, because the GPU trainers need Triton. Each has `fast_trainer_type(model, settings)`.
-_FAST_MODULES = {"cuda": "dimkrum.simulation.training.gpu"}
+_FAST_MODULES = {"cpu": "dimkrum.simulation.training.cpu", "cuda": "dimkrum.simulation.training.gpu"}
 
 
 def make_trainer(
@@ -26,10 +27,11 @@ def make_trainer(
 ) -> Trainer:
     """The fastest trainer for this model and device; its `name` says which. `model` is copied.
 
-    `fast=False` always gives the plain loop.
+    A model of your own, or a built-in one with changed or frozen layers, gets the plain loop, as does
+    `fast=False`.
     """
     settings = settings or TrainingSettings()
     trainer_type: type[Trainer] | None = None
-    if fast and (module := _FAST_MODULES.get(torch.device(device).type)):
+    if fast and is_stock(model) and (module := _FAST_MODULES.get(torch.device(device).type)):
         trainer_type = import_module(module).fast_trainer_type(model, settings)
     return (trainer_type or PlainTrainer)(model, num_clients, settings, device)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from dimkrum.simulation.models import BiRNN, TextCNN
 from dimkrum.simulation.training.layout import Layout
 from dimkrum.simulation.training.settings import EMPTY, Constraints, TrainingSettings
 
@@ -73,10 +74,15 @@ class Trainer(ABC):
             raise ValueError(f"clients is {clients}; they must be distinct and below {self.num_clients}")
         if not set(constraints) <= set(clients):
             raise ValueError(f"constraints name clients {sorted(constraints)}, but {clients} are training")
-        if labels.ndim != 3 or len(labels) != len(clients) or inputs.shape[:3] != labels.shape:
+        if (
+            labels.ndim != 3
+            or 0 in labels.shape
+            or len(labels) != len(clients)
+            or inputs.shape[:3] != labels.shape
+        ):
             raise ValueError(
                 f"inputs are {tuple(inputs.shape)} and labels {tuple(labels.shape)}; "
-                f"both must start with ({len(clients)} clients, steps, batch)"
+                f"both must start with ({len(clients)} clients, steps, batch), none of them 0"
             )
         if out is None:
             out = self.moments.new_empty(len(clients), self.layout.size)
@@ -86,11 +92,9 @@ class Trainer(ABC):
             for name, dtype in (("anchor", None), ("radius", None), ("gradient_mask", torch.bool)):
                 if (vector := getattr(constraint, name)) is not None:
                     self._check(name, vector, (self.layout.size,), dtype)
-        filled = (labels != EMPTY).flatten(1)
-        if (filled[:, 1:] & ~filled[:, :-1]).any():
-            raise ValueError(
-                "labels has an example after an EMPTY slot; a client's empty slots must come last"
-            )
+            self._check_rows("frozen_rows", constraint.frozen_rows)
+        self._check_inputs(inputs, leading_dims=3)
+        self._check_labels(labels.flatten(1))
 
         if not self.settings.keep_optimizer_state:
             for client in clients:
@@ -111,6 +115,7 @@ class Trainer(ABC):
         self._check("weights", weights, (self.layout.size,))
         if len(inputs) == 0:
             raise ValueError("inputs holds no examples")
+        self._check_inputs(inputs, leading_dims=1)
         return self._logits(weights, inputs)
 
     def tune_rows(
@@ -130,11 +135,14 @@ class Trainer(ABC):
         step. Neither `weights` nor any client's optimiser state changes.
         """
         self._check("weights", weights, (self.layout.size,))
-        if tokens.ndim != 3 or tokens.shape[:2] != labels.shape:
+        if tokens.ndim != 3 or tokens.shape[:2] != labels.shape or 0 in labels.shape:
             raise ValueError(
                 f"tokens are {tuple(tokens.shape)} and labels {tuple(labels.shape)}; "
-                "they must be (steps, batch, length) and (steps, batch)"
+                "they must be (steps, batch, length) and (steps, batch), none of them 0"
             )
+        self._check_rows("rows", rows)
+        self._check_inputs(tokens, leading_dims=2)
+        self._check_labels(labels.flatten()[None])
         return self._tune_rows(weights, list(rows), tokens, labels, learning_rate, keep_norm)
 
     @property
@@ -176,6 +184,31 @@ class Trainer(ABC):
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous")
 
+    # Kernels index memory by token and label, so the next three checks come before any of them runs.
+
+    def _check_rows(self, name: str, rows: Sequence[int]) -> None:
+        if len(rows):
+            _check_range(name, torch.tensor(rows), self.layout.shapes[self.embedding_name][0])
+
+    def _check_inputs(self, inputs: Tensor, leading_dims: int) -> None:
+        if not isinstance(self.model, TextCNN | BiRNN):
+            return
+        shortest = max(self.model.windows) if isinstance(self.model, TextCNN) else 1
+        if inputs.ndim != leading_dims + 1 or inputs.shape[-1] < shortest:
+            raise ValueError(
+                f"the tokens are {tuple(inputs.shape)}; this model needs {leading_dims + 1} dimensions, "
+                f"the last padded to at least {shortest}"
+            )
+        _check_range("token ids", inputs, self.model.embedding.num_embeddings)
+
+    def _check_labels(self, labels: Tensor) -> None:
+        """`labels` has one row for each client."""
+        filled = labels != EMPTY
+        if (filled[:, 1:] & ~filled[:, :-1]).any():
+            raise ValueError("labels has an example after an EMPTY slot; empty slots must come last")
+        if num_classes := getattr(self.model, "num_classes", None):
+            _check_range("labels", labels * filled, num_classes)
+
     @abstractmethod
     def _train(
         self,
@@ -202,3 +235,12 @@ class Trainer(ABC):
         learning_rate: float,
         keep_norm: bool,
     ) -> Tensor: ...
+
+
+def _check_range(name: str, indices: Tensor, limit: int) -> None:
+    if indices.is_floating_point():
+        raise ValueError(f"{name} are {indices.dtype}; they must be integers")
+    if indices.numel():
+        lowest, highest = torch.stack(indices.aminmax()).tolist()
+        if lowest < 0 or highest >= limit:
+            raise ValueError(f"{name} run from {lowest} to {highest}; this model takes 0 to {limit - 1}")

@@ -1,0 +1,166 @@
+// TextCNN's convolutions, max-pool and ReLU.
+//
+// Forward: one product gives every tap of every filter on every distinct token. A window's response is then
+// a sum of looked-up rows, pooled as it is formed. All-pad windows are identical, so only the first is visited.
+// Backward: only the winning window of each (text, filter) has a gradient, and only if ReLU and dropout let it
+// through. Each filter's gradient goes straight into Adam, and is never stored with the others.
+#pragma once
+
+#include <limits>
+
+#include "training/cpu/batch.h"
+#include "training/cpu/layers.h"
+
+namespace dimkrum::training {
+
+// The filters of one window size. Their features start at `first_feature`.
+template <class T>
+class Convolution {
+ public:
+  Convolution(Coordinates<T>& flat, const Model& model, int64_t taps, int64_t first_feature)
+      : taps_(taps),
+        filters_(model.width),
+        first_feature_(first_feature),
+        weight_(flat, filters_, model.embedding_dim, taps),
+        bias_(flat, filters_),
+        panel_(model.embedding_dim, kPanelFilters),
+        winners_(0, filters_),
+        gradient_(taps, model.embedding_dim) {}
+
+  // `responses` is scratch, kPanelFilters wide.
+  void forward(const Batch& batch, const View<T>& embedded, Matrix<T>& responses, const View<T>& features) {
+    const View<T>& weights = weight_.values();
+    winners_.set_rows(batch.size());
+    responses.set_rows(taps_ * embedded.rows);
+    for_each_panel<kTileVectors>(winners_, [&](int64_t first, auto vectors) {
+      const int64_t count = min_of(kPanelFilters, filters_ - first);
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        transpose(View<T>{weights[first * taps_ + tap], count, weights.columns, taps_ * weights.stride}, panel_);
+        multiply(embedded, panel_, View<T>{responses[tap * embedded.rows], embedded.rows, count, responses.stride});
+      }
+      for (int64_t example = 0; example < batch.size(); ++example) {
+        pool<decltype(vectors)::value>(batch, example, responses, first, count, features[example] + first_feature_);
+      }
+    });
+  }
+
+  void backward(const Adam<T>* adam, const Batch& batch, const View<T>& embedded, const View<T>& feature_gradient,
+                const View<T>& embedded_gradient) {
+    hits_.resize(batch.size());
+    for (int64_t filter = 0; filter < filters_; ++filter) {
+      int64_t num_hits = 0;
+      for (int64_t example = 0; example < batch.size(); ++example) {
+        const T gradient = feature_gradient[example][first_feature_ + filter];
+        hits_[num_hits] = {batch.text(example) + int64_t(winners_[example][filter]), gradient};
+        num_hits += gradient != 0;
+      }
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        for_each_panel<kBackwardVectors>(embedded, [&](int64_t column, auto vectors) DIMKRUM_INLINE_LAMBDA {
+          backward_tap<decltype(vectors)::value>(num_hits, filter, tap, column, embedded, embedded_gradient);
+        });
+      }
+      if (adam) weight_.update(*adam, filter * taps_, gradient_);
+    }
+    if (adam) bias_.learn(*adam, feature_gradient, first_feature_);
+  }
+
+  void write_back() {
+    weight_.write_back();
+    bias_.write_back();
+  }
+
+  static constexpr int64_t kPanelFilters = kTileVectors * kLanes<T>;
+
+ private:
+  // The weights and their gradient both stay in registers.
+  static constexpr int kBackwardVectors = simd::kBytes == 64 ? 10 : 6;
+
+  struct Hit {
+    const int32_t* window;
+    T gradient;
+  };
+
+  template <int Vectors>
+  void pool(const Batch& batch, int64_t example, const View<T>& responses, int64_t first, int64_t count, T* features) {
+    const int32_t* text = batch.text(example);
+    const int64_t last_position = min_of<int64_t>(batch.lengths[example], batch.padded_length - taps_);
+    const int64_t num_slots = batch.num_slots();
+    Vec<T> best[Vectors], winner[Vectors] = {};
+    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { best[i] = broadcast(-std::numeric_limits<T>::infinity()); });
+    for (int64_t position = 0; position <= last_position; ++position) {
+      Vec<T> sum[Vectors] = {};
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        const T* response = responses[tap * num_slots + text[position + tap]];
+        unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { sum[i] += load(response + i * kLanes<T>); });
+      }
+      unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
+        winner[i] = sum[i] > best[i] ? broadcast(T(position)) : winner[i];
+        best[i] = max_of(sum[i], best[i]);
+      });
+    }
+    T pooled[kPanelFilters];
+    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
+      store(winners_[example] + first + i * kLanes<T>, winner[i]);
+      store(pooled + i * kLanes<T>, max_of(Vec<T>{}, best[i] + load(bias_.values().data + first + i * kLanes<T>)));
+    });
+    std::copy_n(pooled, count, features + first);
+  }
+
+  template <int Vectors>
+  DIMKRUM_INLINE void backward_tap(int64_t num_hits, int64_t filter, int64_t tap, int64_t column, View<T> embedded,
+                                   View<T> embedded_gradient) {
+    const T* weight_row = weight_.values()[filter * taps_ + tap] + column;
+    Vec<T> weight[Vectors], sum[Vectors] = {};
+    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { weight[i] = load(weight_row + i * kLanes<T>); });
+    for (const Hit *hit = hits_.data(), *end = hit + num_hits; hit < end; ++hit) {
+      const T gradient = hit->gradient;
+      const T* input = embedded[hit->window[tap]] + column;
+      T* input_gradient = embedded_gradient[hit->window[tap]] + column;
+      unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
+        sum[i] += gradient * load(input + i * kLanes<T>);
+        store(input_gradient + i * kLanes<T>, load(input_gradient + i * kLanes<T>) + gradient * weight[i]);
+      });
+    }
+    T* weight_gradient = gradient_[tap] + column;
+    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { store(weight_gradient + i * kLanes<T>, sum[i]); });
+  }
+
+  int64_t taps_, filters_, first_feature_;
+  Parameter<T> weight_;
+  Bias<T> bias_;
+  Matrix<T> panel_, winners_, gradient_;  // winners_ holds positions, as T so that they share lanes with responses
+  std::vector<Hit> hits_;
+};
+
+template <class T>
+class ConvolutionEncoder {
+ public:
+  ConvolutionEncoder(Coordinates<T>& flat, const Model& model)
+      : num_features(model.width * model.num_windows), responses_(0, Convolution<T>::kPanelFilters) {
+    for (int64_t i = 0; i < model.num_windows; ++i) layers_.emplace_back(flat, model, model.windows[i], i * model.width);
+  }
+
+  const int64_t num_features;
+
+  void forward(const Batch& batch, const View<T>& embedded, const View<T>& features) {
+    features_ = features;
+    for (auto& layer : layers_) layer.forward(batch, embedded, responses_, features);
+  }
+
+  void backward(const Adam<T>* adam, const Batch& batch, const View<T>& embedded, const View<T>& feature_gradient,
+                const View<T>& embedded_gradient) {
+    relu_backward(features_, feature_gradient);  // dropout has since scaled the features, which keeps their signs
+    for (auto& layer : layers_) layer.backward(adam, batch, embedded, feature_gradient, embedded_gradient);
+  }
+
+  void write_back() {
+    for (auto& layer : layers_) layer.write_back();
+  }
+
+ private:
+  std::vector<Convolution<T>> layers_;
+  Matrix<T> responses_;
+  View<T> features_;
+};
+
+}  // namespace dimkrum::training
