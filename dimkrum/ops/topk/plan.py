@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 HEADER_WORDS = 8  # of a record, before its limbs
+LIMBS = (16, 96)  # of an exact sum of float32 and of float64 gaps
 FAILURE_BOUND = 1e-4  # for each way in which one pair's bracket can fail; the true chance is about a tenth
 UNSAMPLED_COLUMNS = 256  # up to here, every gap is a candidate
 TWO_SIDED_RHO = 1 / 48  # past this, summing in the scan beats storing every survivor
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
 
     @property
     def record_words(self) -> int:
-        return HEADER_WORDS + (96 if self.wide else 16)
+        return HEADER_WORDS + LIMBS[self.wide]
 
     @property
     def pair_bytes(self) -> int:

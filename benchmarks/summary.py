@@ -1,0 +1,95 @@
+"""The table and the plot of a benchmark run."""
+
+from itertools import groupby
+
+from benchmarks.harness import hardware
+
+COLOURS = {"ours": "tab:blue", "floor": "tab:gray", "rival": "tab:orange", "other": "tab:olive"}
+MOST_PLOTTED = 60
+
+
+def floor_of(rows):
+    return max((row.seconds for row in rows if row.role == "floor"), default=None)
+
+
+def gap_of(rows):
+    """How far the best of our rows is from the floor."""
+    ours = [row.seconds for row in rows if row.role == "ours"]
+    return min(ours) / floor_of(rows) if ours and floor_of(rows) else 0
+
+
+def by_case(rows):
+    """Cases for each device, the worst gap first."""
+    cases = {}
+    for row in rows:
+        cases.setdefault((row.device, row.case), []).append(row)
+    return sorted(cases.values(), key=lambda case: (case[0].device, -gap_of(case)))
+
+
+def verdict(row, floor, rival, rows):
+    target = row.target
+    if target is None:
+        return ""
+    checks = {}
+    if target.floor and floor:
+        checks[f"<= {target.floor}x floor"] = row.seconds <= target.floor * floor
+    if target.rival and rival:
+        checks[f">= {target.rival}x rival"] = row.seconds * target.rival <= rival
+    if target.either and checks:
+        checks = {" or ".join(checks): any(checks.values())}
+    if target.memory and row.extra_bytes is not None:
+        checks[f"<= {target.memory / 2**20:.0f} MiB"] = row.extra_bytes <= target.memory
+    if target.seconds:
+        checks[f"<= {target.seconds * 1e3:g} ms"] = row.seconds <= target.seconds
+    for other in rows if target.relative else ():
+        if (other.device, other.case, other.name) == (row.device, target.relative[0], row.name):
+            ratio = row.seconds / other.seconds
+            checks[f"{ratio:.2f}x <= {target.relative[1]}x base"] = ratio <= target.relative[1]
+    missed = [check for check, held in checks.items() if not held]
+    return f"MISSED {', '.join(missed)}" if missed else f"met {', '.join(checks)}" if checks else ""
+
+
+def table_lines(rows):
+    for device, cases in groupby(by_case(rows), key=lambda case: case[0].device):
+        yield from ("", hardware(device), "")
+        yield "| case | what | ms | x floor | x faster than rival | extra MiB | target |"
+        yield "|---|---|--:|--:|--:|--:|---|"
+        for case in cases:
+            floor = floor_of(case)
+            rival = min((row.seconds for row in case if row.role == "rival"), default=None)
+            for position, row in enumerate(case):
+                cells = (
+                    "" if position else row.case,
+                    row.name,
+                    f"{row.seconds * 1e3:.4g}" if row.seconds < 10 else f"{row.seconds * 1e3:.0f}",
+                    f"{row.seconds / floor:.2f}" if floor else "",
+                    f"{rival / row.seconds:.1f}" if rival and row.role == "ours" else "",
+                    "" if row.extra_bytes is None else f"{row.extra_bytes / 2**20:.1f}",
+                    verdict(row, floor, rival, rows),
+                )
+                yield f"| {' | '.join(cells)} |"
+
+
+def draw(rows, path):
+    """Bars for a short run. A long one gets a dot for each row, on one line for each case."""
+    from matplotlib.figure import Figure
+
+    cases = by_case(rows)
+    if len(rows) <= MOST_PLOTTED:
+        ordered = [row for case in cases for row in case]
+        figure = Figure(figsize=(10, 1.2 + 0.24 * len(ordered)), layout="constrained")
+        axes = figure.subplots()
+        labels = [f"{row.device}, {row.case}: {row.name}" for row in ordered]
+        times, colours = [row.seconds * 1e3 for row in ordered], [COLOURS[row.role] for row in ordered]
+        axes.bar_label(axes.barh(labels, times, color=colours), fmt="%.3g", padding=2)
+    else:
+        figure = Figure(figsize=(10, 1.2 + 0.2 * len(cases)), layout="constrained")
+        axes = figure.subplots()
+        for row in (row for case in cases for row in case):
+            axes.plot(row.seconds * 1e3, f"{row.device}, {row.case}", "o", color=COLOURS[row.role])
+    axes.set(xscale="log", xlabel="ms (blue: dimkrum, grey: floor, orange: rival)")
+    axes.set_title("; ".join(dict.fromkeys(hardware(row.device) for row in rows)))
+    axes.margins(x=0.1, y=0.01)
+    axes.invert_yaxis()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,42 @@
+"""Reading a `Block` from Triton, and declaring kernels that take plain addresses."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+# In the order of FLOAT_DTYPES, so a block's dtype code indexes it.
+STORED_TYPES = (tl.float32, tl.float16, tl.bfloat16, tl.float64)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` that compiles once for each set of constants, whatever the sizes and addresses."""
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(
+        function, do_not_specialize=[p.name for p in parameters if p.annotation is not tl.constexpr]
+    )
+
+
+@triton.jit
+def pointer_to(address, dtype: tl.constexpr):
+    return address.to(tl.int64).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def find_segment(table, segments, column):
+    """The segment that holds `column`, which may be a scalar or a vector."""
+    segment, span = (column * 0).to(tl.int32), segments
+    while span > 1:
+        half = span // 2
+        segment += tl.where(tl.load(table + segment + half) <= column, half, 0)
+        span -= half
+    return segment
+
+
+@triton.jit
+def origin_of(table, segments, n, segment, client, STORED: tl.constexpr):
+    """Where a client's column 0 would be if the segment reached back that far."""
+    address = tl.load(table + segments + 1 + segment.to(tl.int64) * n + client)
+    return pointer_to(address, STORED) - tl.load(table + segment)
