@@ -1,4 +1,4 @@
-"""Small models, generated batches, and the comparison with the plain loop that every fast trainer must pass."""
+"""Small models, generated batches, and the comparison with the plain loop that fast trainers must pass."""
 
 import torch
 

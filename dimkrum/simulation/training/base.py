@@ -88,10 +88,12 @@ class Trainer(ABC):
             out = self.moments.new_empty(len(clients), self.layout.size)
         self._check("weights", weights, (self.layout.size,))
         self._check("out", out, (len(clients), self.layout.size))
+        _check_apart(out, "weights", weights)
         for constraint in constraints.values():
             for name, dtype in (("anchor", None), ("radius", None), ("gradient_mask", torch.bool)):
                 if (vector := getattr(constraint, name)) is not None:
                     self._check(name, vector, (self.layout.size,), dtype)
+                    _check_apart(out, name, vector)
             self._check_rows("frozen_rows", constraint.frozen_rows)
         self._check_inputs(inputs, leading_dims=3)
         self._check_labels(labels.flatten(1))
@@ -244,3 +246,8 @@ def _check_range(name: str, indices: Tensor, limit: int) -> None:
         lowest, highest = torch.stack(indices.aminmax()).tolist()
         if lowest < 0 or highest >= limit:
             raise ValueError(f"{name} run from {lowest} to {highest}; this model takes 0 to {limit - 1}")
+
+
+def _check_apart(out: Tensor, name: str, vector: Tensor) -> None:
+    if -vector.nbytes < vector.data_ptr() - out.data_ptr() < out.nbytes:
+        raise ValueError(f"out overlaps {name}, which is read while out is written; pass a copy")

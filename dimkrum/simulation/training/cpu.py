@@ -136,7 +136,7 @@ def _as_native(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _call(kernel: Callable[..., None], *arguments: tuple | float) -> None:
-    """Pass each tuple as a struct, with addresses for tensors and 0 for None. `arguments` keeps them alive."""
+    """Pass each tuple as a struct, with addresses for tensors (which `arguments` keeps alive), 0 for None."""
 
     def as_word(field: Tensor | int | None) -> int:
         return field.data_ptr() if isinstance(field, Tensor) else int(field or 0)
