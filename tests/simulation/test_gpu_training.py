@@ -1,0 +1,103 @@
+"""The GPU trainer against the plain loop, small enough for Triton's interpreter where there is no GPU.
+
+On a GPU, test_training_fast.py adds longer rounds, and test_gpu_training_full_size.py the paper's sizes.
+"""
+
+import pytest
+import torch
+
+from dimkrum.simulation.models import PAD
+from dimkrum.simulation.training import EMPTY, Constraints, PlainTrainer, TrainingSettings
+from tests.simulation.training_cases import (
+    MODELS,
+    RARE,
+    assert_close,
+    assert_trains_like_plain,
+    plain_twin,
+    random_batches,
+    small_model,
+)
+
+pytest.importorskip("triton")
+
+from dimkrum.simulation.training.gpu import GpuTrainer
+from dimkrum.simulation.training.gpu import trainer as gpu_trainer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+each_model = pytest.mark.parametrize("name", MODELS)
+
+
+def make(name, clients=1, precision="float64", **options):
+    return GpuTrainer(small_model(name, **options), clients, TrainingSettings(precision=precision), DEVICE)
+
+
+def short_round(seed, clients=1, steps=2):
+    tokens, labels = random_batches(seed, clients, steps, batch=3, length=5)
+    if seed == 0:
+        tokens[:, 0, 0, 0] = RARE
+    return tokens, labels
+
+
+@pytest.fixture(autouse=True)
+def forbid_falling_back(monkeypatch):
+    forward = PlainTrainer._forward
+
+    def only_for_the_plain_loop(self, batch):
+        assert type(self) is PlainTrainer
+        return forward(self, batch)
+
+    monkeypatch.setattr(PlainTrainer, "_forward", only_for_the_plain_loop)
+
+
+@each_model
+def test_rounds_match_the_plain_loop(name):
+    trainer = make(name)
+    trainer.model.embedding.weight.data[PAD] = 1  # as after a rule's noise
+    assert_trains_like_plain(trainer, [short_round(0), short_round(1, steps=1)])
+
+
+def test_stacked_clients_with_unequal_shards():
+    tokens, labels = short_round(0, clients=3)
+    labels[0, 1, 2:] = labels[1, 1] = EMPTY
+    assert_trains_like_plain(make("textcnn", 4, hidden=None), [(tokens, labels)], clients=[3, 0, 2])
+
+
+def test_constraints_match_the_plain_loop():
+    def constraints(weights):
+        wave = torch.arange(len(weights), dtype=weights.dtype).sin().to(weights.device)
+        return {
+            0: Constraints(frozen_rows=(1, 2), gradient_mask=wave > -0.5),
+            1: Constraints(anchor=weights + 0.01 * wave, penalty=0.1, radius=0.02 * wave.flip(0).abs()),
+        }
+
+    assert_trains_like_plain(make("textcnn", 2), [short_round(0, clients=2)], constraints=constraints)
+
+
+def test_long_rounds_and_many_clients_are_split(monkeypatch):
+    monkeypatch.setattr(gpu_trainer, "MAX_PLAN_ENTRIES", 1)
+    monkeypatch.setattr(gpu_trainer, "MAX_STACK", 1)
+    monkeypatch.setattr(gpu_trainer, "NUM_STREAMS", 1)
+    trainer, (tokens, labels) = make("textcnn", 2), short_round(0, clients=2)
+    labels[1, 1:] = EMPTY
+    assert_trains_like_plain(trainer, [(tokens, labels)])
+    assert [shape[:2] for _, shape in trainer._stacks] == [(1, 1)]
+
+
+@each_model
+def test_logits_match_the_plain_loop(name):
+    trainer = make(name, dropout=0.5)
+    weights, tokens = trainer.initial_weights() + 0.01, random_batches(0, batch=8)[0][0, 0]
+    assert_close(trainer.logits(weights, tokens), plain_twin(trainer).logits(weights.cpu(), tokens), 1e-8)
+
+
+@pytest.mark.parametrize("keep_norm", [True, False])
+def test_tuned_rows_match_the_plain_loop(keep_norm):
+    trainer, ((tokens,), (labels,)) = make("textcnn", dropout=0.5), short_round(0, steps=4)
+    labels[3] = EMPTY
+    found, expected = (
+        each.tune_rows(
+            each.initial_weights(), [RARE, 1], tokens, labels, learning_rate=0.01, keep_norm=keep_norm
+        )
+        for each in (trainer, plain_twin(trainer))
+    )
+    assert_close(found, expected, 1e-8)
