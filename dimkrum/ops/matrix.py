@@ -77,18 +77,21 @@ class Matrix:
         return matrix
 
     @classmethod
-    def from_clients(cls, clients: Sequence[Sequence[Tensor]]) -> Self:
+    def from_clients(cls, clients: Sequence[Sequence[Tensor]], addresses: np.ndarray | None = None) -> Self:
         """One list of dense tensors for each client.
 
         Kernels trust the caller that all lists match the first in shapes, dtypes and device.
+        `addresses` is their (n, tensors) `data_ptr()`, if the caller has it already.
         """
         _check_client_count(len(clients))
         first, tensors = clients[0], list(chain.from_iterable(clients))
         layout = lay_out(tuple(map(Tensor.numel, first)), tuple([tensor.dtype for tensor in first]))
-        pointers = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+        if addresses is None:
+            addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+        pointers = addresses.ravel()
         strided = not all(map(Tensor.is_contiguous, tensors))
         if strided:
-            pointers *= [tensor.is_contiguous() for tensor in tensors]
+            pointers = pointers * [tensor.is_contiguous() for tensor in tensors]
         home = first[0].device if first else torch.device("cpu")
         matrix = cls(clients, pointers.reshape(len(clients), len(first)).T, layout, home)
         matrix._strided = strided
