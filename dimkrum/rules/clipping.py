@@ -1,0 +1,114 @@
+"""Rules that bound how far one client can pull: centred clipping and FLAME."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dimkrum import ops
+from dimkrum.rules.base import Outcome, Round, Rule
+from dimkrum.rules.neighbours import majority
+from dimkrum.rules.offsets import Offsets, clip_factors, cosines, distances_to_sum
+from dimkrum.rules.options import check_number, check_whole
+from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint
+from dimkrum.updates import Cohort
+
+
+@dataclass(eq=False)
+class CenteredClipping(Rule):
+    """Steps from the last aggregate by the mean of the clients' clipped pulls (Karimireddy et al., 2021).
+
+    Attributes:
+        radius: The longest pull (tau). It must suit the size of the honest updates.
+        iterations: Steps per round (L). They run on inner products, so they cost no further reads.
+    """
+
+    name = "centered-clipping"
+    radius: float = 10.0
+    iterations: int = 3
+
+    def __post_init__(self) -> None:
+        check_number("radius", self.radius, positive=True)
+        check_whole("iterations", self.iterations, 1)
+
+    def parse_state(self, state: Any) -> Any:
+        check_saved_vectors(state, state["step"])
+        return state
+
+    def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
+        matrix, origin = cohort.matrix, cohort.origin("CenteredClipping")
+        model, start = model_fingerprint(cohort, round_.state), origin
+        if round_.state is not None:
+            last = [flat.to(matrix.home) for flat in round_.state["step"]]
+            if [len(flat) for flat in last] != [part.stop - part.start for part in matrix.layout.parts]:
+                raise ValueError("the rule's state is damaged: its last step has the wrong length")
+            start = matrix.of_vectors(last)
+            if origin is not None:
+                start = matrix.of_vectors(ops.weighted_sum(start.with_rows(origin), [1, 1]))
+
+        offsets = Offsets(matrix, start)
+        products, weights = offsets.products(), np.zeros(matrix.n)
+        for _ in range(self.iterations):
+            pulls = clip_factors(distances_to_sum(products, weights), self.radius) / matrix.n
+            weights = weights * (1 - pulls.sum()) + pulls
+        vector = offsets.sum(weights)
+
+        if origin is None:
+            step = [flat.clone() for flat in vector]  # the caller may change its own
+        else:
+            step = ops.weighted_sum(matrix.of_vectors(vector).with_rows(origin), [1, -1], check=False)
+        return Outcome(vector, state={"model": model, "step": step})
+
+
+@dataclass(eq=False)
+class FLAME(Rule):
+    """The majority cluster of the models, clipped to the median norm, with noise (Nguyen et al., 2022).
+
+    It needs `global_weights`.
+
+    Attributes:
+        noise: The noise's standard deviation, as a multiple of the median norm of the updates (lambda).
+        seed: Makes the noise repeat.
+    """
+
+    name = "flame"
+    noise: float = 1e-3
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("noise", self.noise)
+        check_whole("seed", self.seed, optional=True)
+
+    def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
+        matrix, n, start = cohort.matrix, cohort.matrix.n, cohort.global_row("FLAME")
+        # Models are nearly parallel, so their products come from the global model and the differences.
+        parts = ops.inner_products(matrix.with_rows(start), n if cohort.whole_weights else None)
+        selected = majority_cluster(1 - cosines(parts[:n, :n] + parts[n, :n] + parts[:n, n:] + parts[n, n]))
+
+        norms, weights = np.sqrt(parts.diagonal()[:n]), np.zeros(n)
+        limit = float(np.median(norms))
+        weights[selected] = clip_factors(norms[selected], limit) / len(selected)
+        offsets = Offsets(matrix, start if cohort.whole_weights else None)
+        return Outcome(offsets.sum(weights, round_.noise(cohort, self.noise * limit)), selected)
+
+
+def majority_cluster(distances: np.ndarray) -> list[int]:
+    """The first group to hold a majority as clients are linked, nearest pairs first.
+
+    This is what HDBSCAN finds with min_samples 1 and a min_cluster_size above n / 2, since no second
+    cluster can then exist.
+    """
+    n = len(distances)
+    rows, partners = np.triu_indices(n, 1)
+    lengths, labels, last = distances[rows, partners], np.arange(n), np.inf
+    order = lengths.argsort(kind="stable")
+    for row, partner, length in zip(
+        rows[order].tolist(), partners[order].tolist(), lengths[order].tolist(), strict=True
+    ):
+        if length > last:
+            break
+        if labels[row] != labels[partner]:
+            labels[labels == labels[partner]] = labels[row]
+            if np.count_nonzero(labels == labels[row]) >= majority(n):
+                last = length  # links that tie with this one still count
+    return np.flatnonzero(labels == np.bincount(labels).argmax()).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,83 @@
+"""Dim-Krum: Algorithm 1 of Zhang, Su and Sun (2022)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dimkrum import ops
+from dimkrum.ops import topk
+from dimkrum.rules.base import Outcome, Round, Rule
+from dimkrum.rules.memory import MAX_SCORE, parse_memory, remember
+from dimkrum.rules.neighbours import distance_sums, majority, neighbourhood
+from dimkrum.rules.options import check_flag, check_number, check_whole
+from dimkrum.updates import Cohort
+
+
+def finite_topk_distances(matrix: ops.Matrix, rho: float, k: int | None, backend: str = "auto") -> np.ndarray:
+    """Eq. 10-11 on the host, with `MAX_SCORE` for an overflow. Raises `NonFiniteRows`."""
+    distances = topk.topk_distances(
+        matrix, topk.top_count(matrix.total_d, rho, k), backend, on_host=True
+    ).numpy()
+    if matrix.n > 1 and distances.max() <= MAX_SCORE:
+        return distances
+    suspects = np.flatnonzero(np.isinf(distances).sum(1) >= matrix.n - 1)
+    if len(suspects) and (found := ops.non_finite_rows(matrix.rows(suspects.tolist()))):
+        raise ops.NonFiniteRows(suspects[found].tolist())
+    return np.minimum(distances, MAX_SCORE)
+
+
+@dataclass(eq=False)
+class DimKrum(Rule):
+    """Multi-Krum on each pair's K largest differences, with a memory of scores and adaptive noise.
+
+    The centre is the client with the lowest remembered Dis-Sum, which `result.scores` holds. The
+    aggregate is the mean of the centre and its floor(n / 2) nearest clients in this round.
+
+    Attributes:
+        rho: K = max(1, floor(rho * d)).
+        k: K itself, in place of `rho`.
+        memory: The share of a client's last score that is added to its new one (alpha).
+        noise: The noise's standard deviation, as a multiple of the selected clients' (lambda).
+        seed: Makes the noise repeat. By default it comes from the system's entropy.
+        adaptive_noise: If False, `noise` is the standard deviation itself.
+        backend: For the distances, as in `topk_distances`.
+    """
+
+    name = "dim-krum"
+    rho: float = 1e-3
+    k: int | None = None
+    memory: float = 0.9
+    noise: float = 5.0
+    seed: int | None = None
+    adaptive_noise: bool = True
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_number("rho", self.rho, positive=True, most=1)
+        check_whole("k", self.k, 1, optional=True)
+        check_number("memory", self.memory, most=1)
+        check_number("noise", self.noise)
+        check_whole("seed", self.seed, optional=True)
+        check_flag("adaptive_noise", self.adaptive_noise)
+
+    @property
+    def remembers_clients(self) -> bool:
+        return self.memory > 0
+
+    def parse_state(self, state: Any) -> Any:
+        return parse_memory(state)
+
+    def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
+        distances = finite_topk_distances(cohort.matrix, self.rho, self.k, self.backend)
+        size = majority(len(distances))
+        sums = distance_sums(distances, size)
+        totals, memory = remember(round_.state, cohort.ids, sums, float(self.memory))
+        if memory["has_gaps"]:
+            # A lead over filled-in totals can be made at will, so it must not excuse a bad update now.
+            centre = np.lexsort((sums, totals, sums > np.sort(sums)[size - 1]))[0]
+        else:
+            centre = totals.argmin()
+        selected = neighbourhood(distances, int(centre), size)
+        noise = round_.noise(cohort, self.noise, self.adaptive_noise)
+        return Outcome(ops.mean(cohort.matrix, selected, noise=noise, check=False), selected, totals, memory)

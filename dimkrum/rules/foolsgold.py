@@ -1,0 +1,89 @@
+"""FoolsGold (Fung et al., 2020)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from dimkrum import ops
+from dimkrum.rules.base import Outcome, Round, Rule
+from dimkrum.rules.offsets import Offsets, cosines
+from dimkrum.rules.options import check_flag, check_whole
+from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint
+from dimkrum.updates import Cohort
+
+EPSILON = 1e-5
+ROUNDING = 2e-6  # a cosine this near 1 cannot be told from 1
+
+
+@dataclass(eq=False)
+class FoolsGold(Rule):
+    """Gives little weight to clients that point the same way. It targets colluders: a lone attacker passes.
+
+    `result.scores` holds the weights, which sum to 1, or are all 0 if every client has a double.
+
+    Attributes:
+        history: Compare the sums of each client's updates so far, as the original does. That keeps one
+            vector per client. Where a record has gaps, this round's cosine counts if it is the larger.
+        max_histories: Beyond this many, the histories of the clients longest away are dropped.
+    """
+
+    name = "foolsgold"
+    history: bool = False
+    max_histories: int = 100
+
+    def __post_init__(self) -> None:
+        check_flag("history", self.history)
+        check_whole("max_histories", self.max_histories, 1)
+
+    @property
+    def remembers_clients(self) -> bool:
+        return self.history
+
+    def parse_state(self, state: Any) -> Any:
+        if not self.history:
+            return super().parse_state(state)
+        check_saved_vectors(state, state["sums"].values())
+        return {**state, "complete": list(state["complete"])}
+
+    def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
+        origin = cohort.origin("FoolsGold")
+        offsets, state = Offsets(cohort.matrix, origin), None
+        similarity = cosines(offsets.products())
+        if self.history:
+            state = self._with_this_round(cohort, origin, round_.state)
+            lasting = cosines(
+                ops.inner_products(cohort.matrix_of([[state["sums"][id_]] for id_ in cohort.ids]))
+            )
+            complete = np.array([id_ in state["complete"] for id_ in cohort.ids])
+            similarity = np.where(complete & complete[:, None], lasting, np.maximum(lasting, similarity))
+        shares = _shares(similarity)
+        return Outcome(offsets.sum(shares), shares.nonzero()[0].tolist(), shares, state)
+
+    def _with_this_round(self, cohort: Cohort, origin: ops.Matrix | None, state: Any) -> dict[str, Any]:
+        model, matrix = model_fingerprint(cohort, state), cohort.matrix.at_home()
+        sums = {} if state is None else dict(state["sums"])
+        start, largest = origin and origin.dense()[0], torch.finfo(matrix.work_dtype).max
+        for row, id_ in enumerate(cohort.ids):
+            total = matrix.rows([row]).dense()[0]
+            if start is not None:
+                total -= start
+            if id_ in sums:
+                total += sums.pop(id_).to(total)
+            sums[id_] = total.clamp_(-largest, largest)  # last in the dict, as the most recently seen
+        kept = dict(list(sums.items())[-max(self.max_histories, matrix.n) :])
+        complete = [id_ for id_ in cohort.ids if state is None or id_ in state["complete"]]
+        return {"model": model, "sums": kept, "complete": complete}
+
+
+def _shares(similarity: np.ndarray) -> np.ndarray:
+    np.fill_diagonal(similarity, 0)
+    closest = similarity.max(1) + EPSILON
+    pardoned = similarity * np.minimum(closest[:, None] / closest, 1)
+    trust = (1 - pardoned.max(1)).clip(0, 1)
+    if trust.max() < ROUNDING:
+        return np.zeros(len(trust))
+    trust = np.minimum(trust / trust.max(), 0.99)
+    weights = (np.log(trust / (1 - trust) + EPSILON) + 0.5).clip(0, 1)
+    return weights / weights.sum()  # type: ignore[no-any-return]

@@ -1,0 +1,157 @@
+"""Steps that mix the updates before a rule sees them, and `Compose`, which joins them to one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dimkrum import ops
+from dimkrum.rules.base import Outcome, Round, Rule
+from dimkrum.rules.fedavg import FedAvg
+from dimkrum.rules.neighbours import neighbourhood
+from dimkrum.rules.offsets import Offsets, clip_factors
+from dimkrum.rules.options import check_number, check_whole
+from dimkrum.updates import Cohort
+
+
+class Step(ABC):
+    """Replaces the updates by weighted sums of them."""
+
+    name: ClassVar[str]
+    keeps_clients: ClassVar[bool] = True  # whether row i still stands for client i
+
+    @abstractmethod
+    def mixing(self, cohort: Cohort, round_: Round) -> tuple[Offsets, np.ndarray]:
+        """What to mix, and the (m, n) weights."""
+
+    def clients_needed(self, rows: int) -> int:
+        """How many clients it takes to hand on that many rows."""
+        return rows
+
+
+@dataclass
+class NormClipping(Step):
+    """Shrinks each update to an L2 norm of at most `max_norm`, by default the round's median norm."""
+
+    name = "norm-clipping"
+    max_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_norm is not None:
+            check_number("max_norm", self.max_norm, positive=True)
+
+    def mixing(self, cohort: Cohort, round_: Round) -> tuple[Offsets, np.ndarray]:
+        offsets = Offsets(cohort.matrix, cohort.origin("NormClipping"))
+        norms = offsets.norms()
+        return offsets, np.diag(clip_factors(norms, self.max_norm or float(np.median(norms))))
+
+
+@dataclass
+class NearestNeighborMixing(Step):
+    """Replaces each update by the mean of its n - f nearest, itself included (Allouah et al., 2023)."""
+
+    name = "nearest-neighbor-mixing"
+    f: int = 1
+
+    def __post_init__(self) -> None:
+        check_whole("f", self.f)
+
+    def clients_needed(self, rows: int) -> int:
+        return max(rows, 2 * self.f + 1)
+
+    def mixing(self, cohort: Cohort, round_: Round) -> tuple[Offsets, np.ndarray]:
+        distances, size = ops.squared_distances(cohort.matrix), cohort.matrix.n - self.f
+        weights = np.zeros_like(distances)
+        for row, own in enumerate(weights):
+            own[neighbourhood(distances, row, size)] = 1 / size
+        return Offsets(cohort.matrix, None), weights
+
+
+@dataclass
+class Bucketing(Step):
+    """Shuffles the clients and averages them in groups of `size` (Karimireddy et al., 2022)."""
+
+    name = "bucketing"
+    keeps_clients = False
+    size: int = 2
+
+    def __post_init__(self) -> None:
+        check_whole("size", self.size, 1)
+
+    def clients_needed(self, rows: int) -> int:
+        return (rows - 1) * self.size + 1
+
+    def mixing(self, cohort: Cohort, round_: Round) -> tuple[Offsets, np.ndarray]:
+        buckets = (
+            np.random.default_rng(round_.seed(cohort, "buckets")).permutation(cohort.matrix.n) // self.size
+        )
+        members = buckets == np.arange(buckets.max() + 1)[:, None]
+        return Offsets(cohort.matrix, None), members / members.sum(1, keepdims=True)
+
+
+class Compose(Rule):
+    """Steps, then a rule: `Compose(NormClipping(), NearestNeighborMixing(f=2), Median())`.
+
+    The composition holds the state; the rule inside only lends its options. `result.selected` names every
+    client that went into a row which the rule used.
+
+    Args:
+        seed: For bucketing and the rule's noise. By default the rule's own seed, if it has one.
+    """
+
+    def __init__(self, *parts: Step | Rule, seed: int | None = None):
+        self.steps = [part for part in parts[:-1] if isinstance(part, Step)]
+        if not self.steps or len(self.steps) < len(parts) - 1 or not isinstance(parts[-1], Rule):
+            raise TypeError(f"Compose takes one or more steps and then a rule; got {parts!r}")
+        check_whole("seed", seed, optional=True)
+        self.rule: Rule = parts[-1]
+        self.seed = getattr(self.rule, "seed", None) if seed is None else seed
+        self.name = "+".join(part.name for part in parts)  # type: ignore[misc]
+        self._keeps_clients = all(step.keeps_clients for step in self.steps)
+        if self.rule.remembers_clients and not self._keeps_clients:
+            raise ValueError(
+                f"{self.rule!r} remembers clients, and bucketing loses who is who: turn its memory off"
+            )
+
+    def __repr__(self) -> str:
+        return f"Compose({', '.join(map(repr, (*self.steps, self.rule)))}, seed={self.seed})"
+
+    @property
+    def min_clients(self) -> int:
+        needed = self.rule.min_clients
+        for step in reversed(self.steps):
+            needed = step.clients_needed(needed)
+        return needed
+
+    @property
+    def remembers_clients(self) -> bool:
+        return self.rule.remembers_clients
+
+    def parse_state(self, state: Any) -> Any:
+        return self.rule.parse_state(state)
+
+    def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
+        try:
+            outcome, sources = self._mix_and_aggregate(cohort, round_)
+        except ops.NonFiniteRows as fault:  # its rows may be mixtures, so ask which clients are to blame
+            raise ops.NonFiniteRows(ops.non_finite_rows(cohort.matrix) or [len(cohort.ids)]) from fault
+        used = sources if outcome.selected is None else sources[outcome.selected]
+        scores = outcome.scores if self._keeps_clients else None
+        return Outcome(outcome.vector, np.flatnonzero(used.any(0)).tolist(), scores, outcome.state)
+
+    def _mix_and_aggregate(self, cohort: Cohort, round_: Round) -> tuple[Outcome, np.ndarray]:
+        """The rule's outcome, and for each row that it saw, how many ways each client went into it."""
+        sources = np.eye(len(cohort.ids))
+        for remaining, step in zip(reversed(range(len(self.steps))), self.steps, strict=True):
+            offsets, weights = step.mixing(cohort, round_)
+            sources = (weights != 0) @ sources
+            if not step.keeps_clients:
+                cohort = replace(cohort, ids=list(range(len(weights))), num_examples=None)
+            if not remaining and type(self.rule) is FedAvg:  # a mean of sums is one sum: store no mixtures
+                shares = self.rule.shares(cohort)
+                return Outcome(
+                    offsets.sum(shares @ weights, check=True), shares.nonzero()[0].tolist()
+                ), sources
+            cohort = replace(cohort, matrix=offsets.mix(weights))
+        return self.rule.aggregate(cohort, round_), sources
