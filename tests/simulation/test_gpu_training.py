@@ -101,3 +101,27 @@ def test_tuned_rows_match_the_plain_loop(keep_norm):
         for each in (trainer, plain_twin(trainer))
     )
     assert_close(found, expected, 1e-8)
+
+
+@each_model
+def test_dropout_scales_features_and_their_gradients_by_one_mask(name):
+    # After one step on one text of one word, the first moments are multiples of the gradients.
+    tokens, labels = torch.tensor([[[[3, PAD, PAD, PAD, PAD]]]]), torch.tensor([[[1]]])
+
+    def features_and_their_gradients(dropout):
+        trainer = make(name, hidden=None, dropout=dropout)
+        weights = trainer.initial_weights()
+        trainer.train(weights, tokens, labels, round_index=0)
+        moment, weight = trainer.layout.views(trainer.moments[0, 0]), trainer.layout.views(weights)
+        logit_gradients = moment["head.output.bias"]
+        if name == "textcnn":
+            bias_gradients = [moment[f"convs.{index}.bias"] for index in range(3)]
+        else:  # the candidate gate
+            bias_gradients = [moment[f"rnn.bias_ih_l0{end}"].view(-1, 19)[2] for end in ("", "_reverse")]
+        gradients = torch.cat(bias_gradients) / (logit_gradients @ weight["head.output.weight"])
+        return torch.stack([moment["head.output.weight"][0] / logit_gradients[0], gradients])
+
+    whole, dropped = features_and_their_gradients(0.0), features_and_their_gradients(0.5)
+    kept = dropped[0] != 0
+    assert 0.2 < kept.sum() / (whole[0] != 0).sum() < 0.8
+    assert_close(dropped, 2 * whole * kept, 1e-8)

@@ -110,7 +110,7 @@ class Network:
         table, matrices = packing.table(packed), packing.matrices(packed[None, packing.matrix_start :])
         table[PAD].zero_()
         table[:, packing.embedding_dim].fill_(1)
-        projected = table @ matrices["input"].mT
+        projected = torch.bmm(table[None], matrices["input"].mT)
         zero = torch.zeros(1, dtype=torch.int64, device=self.device)
         lengths = text_lengths(tokens)
         longest = self.encoder.unrolled_length(int(lengths.max()))
