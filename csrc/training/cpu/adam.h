@@ -96,7 +96,8 @@ class Adam {
   void skip(const At& at, int64_t count, int64_t last) const {
     T *weight = at.weights(), *first = at.arrays[At::kFirstMoment], *second = at.arrays[At::kSecondMoment];
     const Drift now = drift_after(step), later = drift_after(last);
-    const T decay1 = std::pow(kBeta1, last - step), decay2 = std::pow(kBeta2, last - step), root_decay2 = std::sqrt(decay2);
+    const T decay1 = std::pow(kBeta1, last - step), decay2 = std::pow(kBeta2, last - step),
+            root_decay2 = std::sqrt(decay2);
     for_each_piece<T>(count, [&](auto piece) DIMKRUM_INLINE_LAMBDA {
       const Vec<T> m = piece.load(first), v = piece.load(second), root_v = square_root(v);
       piece.store(weight, piece.load(weight) - (now(m, root_v) - later(m * decay1, root_v * root_decay2)));

@@ -46,17 +46,24 @@ class Convolution {
 
   void backward(const Adam<T>* adam, const Batch& batch, const View<T>& embedded, const View<T>& feature_gradient,
                 const View<T>& embedded_gradient) {
-    hits_.resize(batch.size());
+    windows_.resize(batch.size());
+    inputs_.resize(batch.size());
     for (int64_t filter = 0; filter < filters_; ++filter) {
-      int64_t num_hits = 0;
+      // Both lists are filtered without branches, which would be unpredictable.
+      int64_t num_windows = 0;
       for (int64_t example = 0; example < batch.size(); ++example) {
         const T gradient = feature_gradient[example][first_feature_ + filter];
-        hits_[num_hits] = {batch.text(example) + int64_t(winners_[example][filter]), gradient};
-        num_hits += gradient != 0;
+        windows_[num_windows] = {batch.text(example) + int64_t(winners_[example][filter]), gradient};
+        num_windows += gradient != 0;
       }
       for (int64_t tap = 0; tap < taps_; ++tap) {
+        int64_t num_inputs = 0;
+        for (int64_t i = 0; i < num_windows; ++i) {
+          inputs_[num_inputs] = {windows_[i].slots[tap], windows_[i].gradient};
+          num_inputs += windows_[i].slots[tap] != 0;
+        }
         for_each_panel<kBackwardVectors>(embedded, [&](int64_t column, auto vectors) DIMKRUM_INLINE_LAMBDA {
-          backward_tap<decltype(vectors)::value>(num_hits, filter, tap, column, embedded, embedded_gradient);
+          backward_tap<decltype(vectors)::value>(num_inputs, filter, tap, column, embedded, embedded_gradient);
         });
       }
       if (adam) weight_.update(*adam, filter * taps_, gradient_);
@@ -75,8 +82,14 @@ class Convolution {
   // The weights and their gradient both stay in registers.
   static constexpr int kBackwardVectors = simd::kBytes == 64 ? 10 : 6;
 
-  struct Hit {
-    const int32_t* window;
+  struct Window {
+    const int32_t* slots;
+    T gradient;
+  };
+
+  // The token under one tap of a window.
+  struct Input {
+    int32_t slot;
     T gradient;
   };
 
@@ -107,15 +120,15 @@ class Convolution {
   }
 
   template <int Vectors>
-  DIMKRUM_INLINE void backward_tap(int64_t num_hits, int64_t filter, int64_t tap, int64_t column, View<T> embedded,
+  DIMKRUM_INLINE void backward_tap(int64_t num_inputs, int64_t filter, int64_t tap, int64_t column, View<T> embedded,
                                    View<T> embedded_gradient) {
     const T* weight_row = weight_.values()[filter * taps_ + tap] + column;
     Vec<T> weight[Vectors], sum[Vectors] = {};
     unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { weight[i] = load(weight_row + i * kLanes<T>); });
-    for (const Hit *hit = hits_.data(), *end = hit + num_hits; hit < end; ++hit) {
-      const T gradient = hit->gradient;
-      const T* input = embedded[hit->window[tap]] + column;
-      T* input_gradient = embedded_gradient[hit->window[tap]] + column;
+    for (const Input *next = inputs_.data(), *end = next + num_inputs; next < end; ++next) {
+      const T gradient = next->gradient;
+      const T* input = embedded[next->slot] + column;
+      T* input_gradient = embedded_gradient[next->slot] + column;
       unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
         sum[i] += gradient * load(input + i * kLanes<T>);
         store(input_gradient + i * kLanes<T>, load(input_gradient + i * kLanes<T>) + gradient * weight[i]);
@@ -129,7 +142,8 @@ class Convolution {
   Parameter<T> weight_;
   Bias<T> bias_;
   Matrix<T> panel_, winners_, gradient_;  // winners_ holds positions, as T so that they share lanes with responses
-  std::vector<Hit> hits_;
+  std::vector<Window> windows_;
+  std::vector<Input> inputs_;
 };
 
 template <class T>
@@ -137,7 +151,8 @@ class ConvolutionEncoder {
  public:
   ConvolutionEncoder(Coordinates<T>& flat, const Model& model)
       : num_features(model.width * model.num_windows), responses_(0, Convolution<T>::kPanelFilters) {
-    for (int64_t i = 0; i < model.num_windows; ++i) layers_.emplace_back(flat, model, model.windows[i], i * model.width);
+    for (int64_t i = 0; i < model.num_windows; ++i)
+      layers_.emplace_back(flat, model, model.windows[i], i * model.width);
   }
 
   const int64_t num_features;

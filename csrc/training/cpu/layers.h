@@ -62,7 +62,8 @@ class Bias : public Parameter<T> {
   void learn(const Adam<T>& adam, const View<T>& output_gradient, int64_t first_column = 0) {
     gradient_.zero();
     T* total = gradient_.data;
-    for (int64_t row = 0; row < output_gradient.rows; ++row) add(total, output_gradient[row] + first_column, gradient_.columns);
+    for (int64_t row = 0; row < output_gradient.rows; ++row)
+      add(total, output_gradient[row] + first_column, gradient_.columns);
     this->update(adam, 0, gradient_);
   }
 
@@ -127,7 +128,8 @@ void relu(const View<T>& matrix) {
 
 template <class T>
 void relu_backward(const View<T>& output, const View<T>& gradient) {
-  for (int64_t i = 0; i < output.rows * output.stride; ++i) gradient.data[i] = output.data[i] > 0 ? gradient.data[i] : 0;
+  for (int64_t i = 0; i < output.rows * output.stride; ++i)
+    gradient.data[i] = output.data[i] > 0 ? gradient.data[i] : 0;
 }
 
 // A mask that depends on the seed and the step alone, so the backward pass draws it again.

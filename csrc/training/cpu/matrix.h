@@ -44,7 +44,9 @@ class Matrix : public View<T> {
   }
 
  private:
-  struct alignas(simd::kBytes) Aligned { T lanes[kLanes<T>]; };
+  struct alignas(simd::kBytes) Aligned {
+    T lanes[kLanes<T>];
+  };
   std::vector<Aligned> storage_;
 };
 
@@ -65,7 +67,8 @@ __attribute__((noinline)) void multiply_tile(const T* a, int64_t a_stride, const
                                              const T* start, int64_t start_stride, T* out, int64_t out_stride) {
   Vec<T> sums[Rows][Vectors];
   unrolled<Rows * Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
-    sums[i / Vectors][i % Vectors] = start ? load(start + i / Vectors * start_stride + i % Vectors * kLanes<T>) : Vec<T>{};
+    sums[i / Vectors][i % Vectors] =
+        start ? load(start + i / Vectors * start_stride + i % Vectors * kLanes<T>) : Vec<T>{};
   });
   for (int64_t k = 0; k < depth; ++k, b += b_stride, a += TransposeA ? a_stride : 1) {
     Vec<T> right[Vectors];

@@ -16,12 +16,12 @@ namespace dimkrum::training {
 template <class T>
 struct CellRows {
   int64_t size;
-  T* input;            // forward: the token's projection; backward: the sum of its gradients
-  T* gates;            // the state's projection, then the gates' values, then that projection's gradient
-  const T* previous;   // the hidden state that came in
-  T* saved;            // one more value that the backward pass needs
-  T* hidden;           // forward: the state that goes out; backward: its gradient, replaced by part of the previous one's
-  T* cell;             // LSTM only: the cell state, or its gradient, carried from step to step
+  T* input;           // forward: the token's projection; backward: the sum of its gradients
+  T* gates;           // the state's projection, then the gates' values, then that projection's gradient
+  const T* previous;  // the hidden state that came in
+  T* saved;           // one more value that the backward pass needs
+  T* hidden;  // forward: the state that goes out; backward: its gradient, replaced by part of the previous one's
+  T* cell;    // LSTM only: the cell state, or its gradient, carried from step to step
 };
 
 struct GruCell {
@@ -109,7 +109,8 @@ struct Packing {
   void plan(const Batch& batch) {
     examples.resize(batch.size());
     std::iota(examples.begin(), examples.end(), 0);
-    std::stable_sort(examples.begin(), examples.end(), [&](auto a, auto b) { return batch.lengths[a] > batch.lengths[b]; });
+    std::stable_sort(examples.begin(), examples.end(),
+                     [&](auto a, auto b) { return batch.lengths[a] > batch.lengths[b]; });
     lengths.clear();
     for (int64_t example : examples) lengths.push_back(max_of(batch.lengths[example], 1));
     starts.assign(1, 0);
@@ -150,7 +151,8 @@ class Direction {
       state_layer_.forward(previous, gates_.slice(start, count));
       for (int64_t i = 0; i < count; ++i) Cell::forward(rows(batch, packing, time, i));
     }
-    for (int64_t i = 0; i < batch.size(); ++i) std::copy_n(hidden_[i], size_, features[packing.examples[i]] + first_feature());
+    for (int64_t i = 0; i < batch.size(); ++i)
+      std::copy_n(hidden_[i], size_, features[packing.examples[i]] + first_feature());
   }
 
   void backward(const Adam<T>* adam, const Batch& batch, const Packing& packing, const View<T>& embedded,
@@ -194,9 +196,9 @@ class Direction {
   Linear<T> input_layer_, state_layer_;
   int64_t size_;
   bool reversed_;
-  Matrix<T> projected_;                  // by slot
-  Matrix<T> gates_, previous_, saved_;   // by packed row
-  Matrix<T> hidden_, cell_;              // by text, longest first
+  Matrix<T> projected_;                 // by slot
+  Matrix<T> gates_, previous_, saved_;  // by packed row
+  Matrix<T> hidden_, cell_;             // by text, longest first
 };
 
 template <class T, class Cell>

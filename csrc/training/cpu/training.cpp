@@ -70,7 +70,8 @@ struct RowUses {
   std::vector<int32_t> first;              // by token
   std::vector<std::vector<int32_t>> next;  // by batch, then slot
 
-  RowUses(BatchReader& reader, int64_t vocab_size) : first(vocab_size, reader.num_batches()), next(reader.num_batches()) {
+  RowUses(BatchReader& reader, int64_t vocab_size)
+      : first(vocab_size, reader.num_batches()), next(reader.num_batches()) {
     for (int64_t index = reader.num_batches() - 1; index >= 0; --index) {
       for (int32_t token : reader.read(index).tokens) next[index].push_back(std::exchange(first[token], index));
     }
@@ -79,7 +80,9 @@ struct RowUses {
 };
 
 template <class T>
-T* values(const void* address) { return static_cast<T*>(const_cast<void*>(address)); }
+T* values(const void* address) {
+  return static_cast<T*>(const_cast<void*>(address));
+}
 
 template <class Net, class T = typename Net::Value>
 void train_with(const Model& model, const Examples& examples, const AdamTables& tables, const Client& client,
@@ -128,7 +131,9 @@ void evaluate_with(const Model& model, const Examples& examples, uintptr_t addre
 }
 
 template <class T>
-T norm(const T* row, int64_t size) { return std::sqrt(std::inner_product(row, row + size, row, T{0})); }
+T norm(const T* row, int64_t size) {
+  return std::sqrt(std::inner_product(row, row + size, row, T{0}));
+}
 
 template <class Net, class T = typename Net::Value>
 void tune_rows_with(const Model& model, const Examples& examples, const AdamTables& tables, const TunedRows& rows) {
@@ -149,7 +154,8 @@ void tune_rows_with(const Model& model, const Examples& examples, const AdamTabl
     ++adam.step;
     network.embed(batch);
     for (int64_t i = 0; i < rows.count; ++i) {
-      slots[i] = (std::find(batch.tokens.begin(), batch.tokens.end(), rows.tokens[i]) - batch.tokens.begin()) % batch.num_slots();
+      slots[i] = (std::find(batch.tokens.begin(), batch.tokens.end(), rows.tokens[i]) - batch.tokens.begin()) %
+                 batch.num_slots();
       if (slots[i]) std::copy_n(tuned.weights() + i * dim, dim, network.embedded[slots[i]]);
     }
     network.step(nullptr, batch);
@@ -164,7 +170,9 @@ void tune_rows_with(const Model& model, const Examples& examples, const AdamTabl
 }
 
 template <class Net>
-struct Tag { using type = Net; };
+struct Tag {
+  using type = Net;
+};
 
 // Calls run(Tag<Network>) with the network that `model` describes.
 template <class Run>
@@ -173,9 +181,12 @@ void dispatch(const Model& model, Run run) {
   const auto with_type = [&](auto zero) {
     using T = decltype(zero);
     switch (model.encoder) {
-      case Encoder::kConvolution: return run(Tag<Network<T, ConvolutionEncoder<T>>>{});
-      case Encoder::kGru: return run(Tag<Network<T, RecurrentEncoder<T, GruCell>>>{});
-      case Encoder::kLstm: return run(Tag<Network<T, RecurrentEncoder<T, LstmCell>>>{});
+      case Encoder::kConvolution:
+        return run(Tag<Network<T, ConvolutionEncoder<T>>>{});
+      case Encoder::kGru:
+        return run(Tag<Network<T, RecurrentEncoder<T, GruCell>>>{});
+      case Encoder::kLstm:
+        return run(Tag<Network<T, RecurrentEncoder<T, LstmCell>>>{});
     }
   };
   model.is_float64 ? with_type(double{}) : with_type(float{});
@@ -184,7 +195,9 @@ void dispatch(const Model& model, Run run) {
 }  // namespace
 
 void train(Model model, Examples examples, AdamTables tables, Client client, double dropout, double penalty) {
-  dispatch(model, [&](auto tag) { train_with<typename decltype(tag)::type>(model, examples, tables, client, dropout, penalty); });
+  dispatch(model, [&](auto tag) {
+    train_with<typename decltype(tag)::type>(model, examples, tables, client, dropout, penalty);
+  });
 }
 
 void evaluate(Model model, Examples examples, uintptr_t logits) {

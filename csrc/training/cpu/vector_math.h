@@ -14,13 +14,19 @@ using simd::kLanes;
 using simd::Vec;
 
 template <class T>
-DIMKRUM_INLINE Vec<T> load(const T* from) { return simd::load_bytes<Vec<T>>(from); }
+DIMKRUM_INLINE Vec<T> load(const T* from) {
+  return simd::load_bytes<Vec<T>>(from);
+}
 
 template <class T>
-DIMKRUM_INLINE void store(T* to, Vec<T> vector) { simd::store_bytes(to, vector); }
+DIMKRUM_INLINE void store(T* to, Vec<T> vector) {
+  simd::store_bytes(to, vector);
+}
 
 template <class T>
-DIMKRUM_INLINE Vec<T> broadcast(T value) { return value - Vec<T>{}; }
+DIMKRUM_INLINE Vec<T> broadcast(T value) {
+  return value - Vec<T>{};
+}
 
 // Calls visit(0), ..., visit(Count - 1), unrolled, so that arrays of vectors stay in registers.
 template <int Count, class Visit>
@@ -70,20 +76,23 @@ DIMKRUM_INLINE void for_each_piece(int64_t size, Visit visit) {
 
 template <class T>
 DIMKRUM_INLINE void add(T* total, const T* values, int64_t size) {
-  for_each_piece<T>(size, [&](auto piece) DIMKRUM_INLINE_LAMBDA {
-    piece.store(total, piece.load(total) + piece.load(values));
-  });
+  for_each_piece<T>(
+      size, [&](auto piece) DIMKRUM_INLINE_LAMBDA { piece.store(total, piece.load(total) + piece.load(values)); });
 }
 
 template <class V>
 DIMKRUM_INLINE V square_root(V x) {
   constexpr int kCount = sizeof x / sizeof x[0];
 #if defined(__AVX512F__)
-  if constexpr (kCount == 16) return _mm512_maskz_sqrt_ps(0xffff, x);
-  else return _mm512_maskz_sqrt_pd(0xff, x);
+  if constexpr (kCount == 16)
+    return _mm512_maskz_sqrt_ps(0xffff, x);
+  else
+    return _mm512_maskz_sqrt_pd(0xff, x);
 #elif defined(__AVX2__)
-  if constexpr (kCount == 8) return _mm256_sqrt_ps(x);
-  else return _mm256_sqrt_pd(x);
+  if constexpr (kCount == 8)
+    return _mm256_sqrt_ps(x);
+  else
+    return _mm256_sqrt_pd(x);
 #else
   for (int lane = 0; lane < kCount; ++lane) x[lane] = std::sqrt(x[lane]);
   return x;
@@ -107,10 +116,14 @@ DIMKRUM_INLINE Vec<float> exponential(Vec<float> x) {
 }
 
 template <class V>
-DIMKRUM_INLINE V sigmoid(V x) { return 1 / (1 + exponential(-x)); }
+DIMKRUM_INLINE V sigmoid(V x) {
+  return 1 / (1 + exponential(-x));
+}
 
 template <class V>
-DIMKRUM_INLINE V hyperbolic_tangent(V x) { return 2 * sigmoid(x + x) - 1; }
+DIMKRUM_INLINE V hyperbolic_tangent(V x) {
+  return 2 * sigmoid(x + x) - 1;
+}
 
 // Alternates the lanes of a and b, from lane First of each.
 template <int First, class V, int... Lane>
