@@ -22,6 +22,15 @@ def _many_magnitudes(x, generator):
     return x * torch.exp2(torch.randint(-140, 100, x.shape, generator=generator, device=x.device))
 
 
+def _hostile(x, generator):
+    """Three clients aim at a sampler: one with periodic spikes, one with a ramp, and one with huge ties."""
+    d = x.shape[1]
+    x[0, ::256] += 50
+    x[1 % len(x)] = torch.linspace(0, 1000, d, device=x.device)
+    x[-1, d // 2 :] = torch.finfo(torch.float16).max
+    return x
+
+
 DISTRIBUTIONS = {
     "gaussian": lambda x, generator: x,
     "heavy-tailed": lambda x, generator: (x / x.roll(1, 1).flip(0)).clamp(-1e4, 1e4),
@@ -31,6 +40,7 @@ DISTRIBUTIONS = {
     "constant": lambda x, generator: x[:, :1].expand_as(x).clone(),
     "duplicated": _identical_clients,
     "one-run": _one_run,
+    "hostile": _hostile,
     "many-magnitudes": _many_magnitudes,
 }
 

@@ -115,12 +115,30 @@ DIMKRUM_INLINE uint32_t greater_bits(V a, V b) {
 #endif
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// For each mask of kLanes<T> bits, the 32-bit words of its lanes in order, one to a byte.
+template <class T>
+struct CompressOrders {
+  uint64_t of_mask[1 << kLanes<T>] = {};
+  constexpr CompressOrders() {
+    for (int mask = 0; mask < 1 << kLanes<T>; ++mask)
+      for (int word = 7; word >= 0; --word)
+        if (mask >> (word * 4 / sizeof(T)) & 1) of_mask[mask] = of_mask[mask] << 8 | word;
+  }
+};
+#endif
+
 // Appends the lanes named in `bits` at `to`, which has room for a whole vector, and returns their number.
 template <class T, class V>
 DIMKRUM_INLINE int compress(T* to, V vector, uint32_t bits) {
 #if defined(__AVX512F__)
   if constexpr (sizeof(T) == 8) store_bytes(to, _mm512_maskz_compress_epi64(bits, __m512i(vector)));
   else store_bytes(to, _mm512_maskz_compress_epi32(bits, __m512i(vector)));
+  return __builtin_popcount(bits);
+#elif defined(__AVX2__)
+  static constexpr CompressOrders<T> kOrders;
+  const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kOrders.of_mask[bits]));
+  store_bytes(to, _mm256_permutevar8x32_epi32(__m256i(vector), order));
   return __builtin_popcount(bits);
 #else
   int count = 0;

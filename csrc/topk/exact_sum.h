@@ -92,10 +92,10 @@ struct WindowSum {
   // `window` is the lowest biased exponent inside, at least 1. The result is unsigned: below wraps round.
   DIMKRUM_INLINE static Lanes offset(Lanes keys, Lanes window) { return (keys >> F::kFractionBits) - window; }
 
-  // Adds the keys where `wanted` holds, which must lie inside the window.
+  // Adds the keys where `wanted` holds, which must lie inside the window for the sum to mean anything.
   template <class Mask>
   DIMKRUM_INLINE void add(Lanes keys, Lanes window, Mask wanted) {
-    const Lanes shift = wanted ? offset(keys, window) : Lanes{};
+    const Lanes shift = min_of(offset(keys, window), Lanes{} + F::kMantissaBits);
     const Lanes mantissa = wanted ? Lanes((keys & (F::kImplicitBit - 1)) | F::kImplicitBit) : Lanes{};
     low += (mantissa << shift) & (2 * F::kImplicitBit - 1);
     high += mantissa >> (F::kMantissaBits - shift);

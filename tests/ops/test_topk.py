@@ -95,7 +95,7 @@ def test_short_updates(backend, d, k):
 @pytest.mark.parametrize(
     ("k", "change"),
     [
-        pytest.param(40, lambda p: p._replace(low_rank=1), id="low-too-high"),
+        pytest.param(120, lambda p: p._replace(low_rank=1), id="low-too-high"),
         pytest.param(40, lambda p: p._replace(low_rank=p.groups + 1), id="low-too-low"),
         pytest.param(2000, lambda p: p._replace(low_rank=2, high_rank=1), id="bracket-too-high"),
         pytest.param(

@@ -24,11 +24,17 @@ struct KeyLanes {
   DIMKRUM_INLINE static Keys all(int64_t key) { return Keys{} + Key(key); }
   DIMKRUM_INLINE static Keys gaps(simd::Vec<Work> a, simd::Vec<Work> b) { return Keys(a - b) & F::kMagnitude; }
 
-  template <class V>
+  // The sum of the lanes, in 64 bits. Adding halves of the vector keeps it in vector registers.
+  template <int Lanes = kLanes, class V>
   DIMKRUM_INLINE static uint64_t total(V vector) {
-    uint64_t sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += vector[lane];
-    return sum;
+    const auto wide = __builtin_convertvector(vector, simd::Vec<uint64_t, Lanes>);
+    if constexpr (Lanes == 2) {
+      return wide[0] + wide[1];
+    } else {
+      struct Halves { simd::Vec<uint64_t, Lanes / 2> first, second; };
+      const auto halves = bit_cast<Halves>(wide);
+      return total<Lanes / 2>(halves.first + halves.second);
+    }
   }
 
   // Calls visit(keys) over an array. Lanes past its end are zero.
@@ -53,43 +59,45 @@ class SumAbove : KeyLanes<Work> {
       : window_(window_for<Work>(bound, largest_expected)),
         bound_(L::all(bound)),
         below_window_(L::all(max_of<int64_t>(bound, (int64_t(window_) << F::kFractionBits) - 1))),
-        past_window_(L::all(int64_t(window_ + F::kMantissaBits) << F::kFractionBits)),
         sum_(sum) {}
 
   DIMKRUM_INLINE void add(Keys keys) {
-    const auto inside = (keys > below_window_) & (keys < past_window_);
-    quick_.add(Unsigned(keys), Unsigned(L::all(window_)), inside);
-    count_ = keys > bound_ ? count_ + 1 : count_;
-    const uint32_t inside_bits = simd::greater_bits(keys, below_window_) & simd::greater_bits(past_window_, keys);
-    if (const uint32_t outside = simd::greater_bits(keys, bound_) & ~inside_bits; __builtin_expect(outside, 0))
-      nonfinite |= add_outside(keys, outside, sum_);
+    quick_.add(Unsigned(keys), Unsigned(L::all(window_)), keys > below_window_);
+    counts_ = keys > bound_ ? counts_ + 1 : counts_;
+    counts_ = keys > below_window_ ? counts_ + (1 << 16) : counts_;
+    most_ = max_of(most_, keys);
   }
 
-  // Completes the sum, and returns the number of its terms.
-  DIMKRUM_INLINE int64_t finish() {
-    sum_.add_shifted(L::total(quick_.low), window_ - 1);
-    sum_.add_shifted(L::total(quick_.high), window_ - 1 + F::kMantissaBits);
-    return L::total(count_);
+  // Completes the sum, and returns the number of its terms. In the rare case that a key lay outside the
+  // window, replay(visit) must show every vector again.
+  template <class Replay>
+  DIMKRUM_INLINE int64_t finish(Replay replay) {
+    const uint64_t counts = L::total(counts_), above = counts & 0xffff;
+    const bool past_window = simd::greater_bits(most_, L::all((int64_t(window_ + F::kMantissaBits) << F::kFractionBits) - 1));
+    nonfinite = simd::greater_bits(most_, L::all(F::kInfinity - 1));
+    if (!past_window) {
+      sum_.add_shifted(L::total(quick_.low), window_ - 1);
+      sum_.add_shifted(L::total(quick_.high), window_ - 1 + F::kMantissaBits);
+    }
+    if (!nonfinite && (past_window || above != counts >> 16)) {
+      const Keys summed_above = past_window ? L::all(F::kInfinity) : below_window_;
+      replay([&](Keys keys) {
+        KeyOf<Work> outside[L::kLanes];
+        const int count = simd::compress(outside, keys, simd::greater_bits(keys, bound_) & ~simd::greater_bits(keys, summed_above));
+        for (int i = 0; i < count; ++i) sum_.add(outside[i]);
+      });
+    }
+    return above;
   }
 
   bool nonfinite = false;
 
  private:
-  DIMKRUM_INLINE static bool add_outside(Keys keys, uint32_t lanes, ExactSum<Work>& sum) {
-    KeyOf<Work> outside[L::kLanes];
-    const int count = simd::compress(outside, keys, lanes);
-    for (int i = 0; i < count; ++i) {
-      if (outside[i] >= F::kInfinity) return true;
-      sum.add(outside[i]);
-    }
-    return false;
-  }
-
   const int window_;
-  const Keys bound_, below_window_, past_window_;
+  const Keys bound_, below_window_;
   ExactSum<Work>& sum_;
   WindowSum<Work, Unsigned> quick_;
-  Keys count_{};
+  Keys counts_{}, most_{};  // the keys above `bound`, plus 2^16 for each that is not below the window
 };
 
 }  // namespace dimkrum::topk

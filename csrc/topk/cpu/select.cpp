@@ -42,7 +42,7 @@ KeyOf<Work> kth_largest(const KeyOf<Work>* keys, int64_t count, int64_t rank, Ke
 
 template <class Work, class Stored>
 void sample_strata(const Block& block, const Job& job, const Context& context) {
-  // Reads are asked for a batch ahead of their use: each is a cache miss, and most miss the TLB too.
+  // Every read misses the cache and most miss the TLB, so a batch of addresses is made first and they overlap.
   constexpr int kBatch = 32;
   const int64_t first = job.first_stratum(block), last = job.last_stratum(block);
 #pragma omp parallel for schedule(static) num_threads(threads_for((last - first) * job.num_clients * kSampleCost, context))
@@ -100,8 +100,9 @@ double select_pair(const Job& job, int64_t index) {
   constexpr int64_t kChunk = SumAbove<Work>::kMaxVectors * L::kLanes;
   for (int64_t at = 0; at < count; at += kChunk) {
     SumAbove<Work> sum(kth, largest, record.sum);
-    L::for_each(keys + at, min_of(kChunk, count - at), [&](auto vector) { sum.add(vector); });
-    larger += sum.finish();
+    const auto visit_chunk = [&](auto visit) { L::for_each(keys + at, min_of(kChunk, count - at), visit); };
+    visit_chunk([&](auto vector) { sum.add(vector); });
+    larger += sum.finish(visit_chunk);
   }
   return finish(record, job, verdict, kth, larger, record.sum);
 }

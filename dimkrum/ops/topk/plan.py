@@ -55,8 +55,8 @@ def make_plan(d: int, k: int, wide: bool, budget: int) -> Plan:
     """The plan under which at least one pair fits in `budget` bytes."""
     if d <= UNSAMPLED_COLUMNS:
         return Plan(wide, d, k, samples=0, stride=1, groups=0, low_rank=1, high_rank=0, capacity=d)
-    # A larger sample costs random reads and saves survivors. This balance gives 32 / rho at the paper's size.
-    wanted = (22 * d) ** (2 / 3) * min(k / d, 1 / 32) ** (1 / 3)
+    # A larger sample costs random reads and saves survivors. At the paper's size this is 22 / rho.
+    wanted = (12 * d) ** (2 / 3) * min(k / d, 1 / 16) ** (1 / 3)
     key_bytes = 8 if wide else 4
     stride = math.ceil(d / min(max(wanted, SAMPLE_MULTIPLE), budget // (8 * key_bytes)))
     plan = _bracketed(d, k, wide, stride, two_sided=k / d > TWO_SIDED_RHO)
