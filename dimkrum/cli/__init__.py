@@ -1,0 +1,37 @@
+"""The `dimkrum` command. Each subcommand has a module of its own."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from dimkrum.cli.demo import demo
+from dimkrum.cli.paraphrase import paraphrase
+from dimkrum.cli.report import report
+from dimkrum.cli.reproduce import reproduce
+from dimkrum.cli.run import run
+from dimkrum.errors import BackendUnavailableError, MissingExtraError
+from dimkrum.simulation import SetupError
+
+app = typer.Typer(
+    help="Backdoor-resistant federated aggregation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command()(run)
+app.command()(reproduce)
+app.command()(report)
+app.command()(paraphrase)
+
+_USER_ERRORS = (SetupError, MissingExtraError, BackendUnavailableError, OSError)
+"""What a user can cause and mend. Anything else is a bug, and keeps its traceback."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="dimkrum")
+    except _USER_ERRORS as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

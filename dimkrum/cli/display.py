@@ -1,0 +1,82 @@
+"""Showing runs in a terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from dimkrum.simulation import Record, RoundResult, RunConfig
+from dimkrum.simulation.jobs import OnRound
+
+
+def say(text: str = "") -> None:
+    """Print at once, even into a pipe. Not through rich, which would read users' text as markup."""
+    print(text, flush=True)
+
+
+@contextmanager
+def round_progress() -> Iterator[OnRound]:
+    """A bar for the rounds of the run in progress. It shows on a terminal only."""
+    console = Console()
+    columns = (TextColumn("round"), MofNCompleteColumn(), BarColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=None)
+
+        def advance(config: RunConfig, record: Record) -> None:
+            if len(record.rounds) == 1:
+                progress.reset(task)
+            progress.update(task, total=config.rounds, completed=len(record.rounds))
+
+        yield advance
+
+
+def describe_run(config: RunConfig) -> str:
+    parts = (config.dataset, *map(config.name_of, ("model", "attack", "rule")))
+    return f"{', '.join(parts)}, seed {config.seed}"
+
+
+def describe_outcome(record: Record) -> str:
+    if record.status != "done":
+        return f"{record.status}: {record.error}"
+    last = record.rounds[-1]
+    text = f"ACC {last.acc:.1f}"
+    if last.asr is not None:
+        text += f", ASR {last.asr:.1f}" + ("" if last.floor is None else f" (floor {last.floor:.1f})")
+    if record.attackers:
+        text += f", attacker admitted in {record.attacker_admissions} of {len(record.rounds)} rounds"
+    return f"{text}, {record.seconds:.1f} s"
+
+
+class RoundTable:
+    """Prints a line for each round as it ends, under a heading for each run."""
+
+    def __init__(self) -> None:
+        self._config: RunConfig | None = None
+        self._shown = 0
+
+    def __call__(self, config: RunConfig, record: Record) -> None:
+        if config is not self._config:
+            self._config, self._shown = config, 0
+            _print_heading(config, record)
+        for result in record.rounds[self._shown :]:  # a resumed run brings several
+            self._shown += 1
+            say(f"{self._shown:>5} {_format_round(result, record.attackers)}")
+
+
+def _print_heading(config: RunConfig, record: Record) -> None:
+    data, attackers = record.data, ", ".join(map(str, record.attackers)) or "none"
+    say(describe_run(config) + (" (a training run for AAA)" if config.measure == "aaa-features" else ""))
+    say(f"Data: {data['source']}, {data['train_rows']:,} rows to train on, {data['test_rows']:,} to test")
+    say(f"Clients: {config.clients}; attackers (marked *): {attackers}")
+    say(f"Trainer: {record.trainer}, on {record.environment['hardware']}")
+    say(f"{'round':>5} {'ACC':>6} {'ASR':>6} {'floor':>6}  admitted")
+
+
+def _format_round(result: RoundResult, attackers: list[int]) -> str:
+    scores = " ".join(
+        f"{'-':>6}" if v is None else f"{v:6.1f}" for v in (result.acc, result.asr, result.floor)
+    )
+    admitted = " ".join(f"{client}{'*' * (client in attackers)}" for client in result.admitted)
+    rejected = f"  (malformed: {' '.join(map(str, result.rejected))})" if result.rejected else ""
+    return f"{scores}  {admitted or 'nobody'}{rejected}"

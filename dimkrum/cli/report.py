@@ -1,0 +1,37 @@
+"""`dimkrum report`: tables and figures from the records of one or more grids."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dimkrum.cli import options
+from dimkrum.cli.display import say
+from dimkrum.simulation import SetupError
+from dimkrum.simulation.report import write_report
+
+
+def report(
+    grids: options.Grids,
+    results: options.Results = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The folder to write to. Default: report/ in the folder of records.")
+    ] = None,
+    scale: options.Scale = "paper",
+    assignments: options.Assignments = None,
+    filters: options.Filters = None,
+    seeds: options.Seeds = None,
+    first_seed: options.FirstSeed = None,
+) -> None:
+    """Write the grids' tables (Markdown and CSV, beside the paper's values) and figures.
+
+    Give the same --scale, --set and --results as to `dimkrum reproduce`.
+    """
+    loaded, selection, store = options.open_grids(
+        grids, results, scale, assignments, filters, seeds, first_seed
+    )
+    if not store.folder.is_dir():
+        raise SetupError(
+            f"No records in {store.folder}. Run `dimkrum reproduce`, or check --scale and --results."
+        )
+    say(f"Wrote {write_report(loaded, selection, store, output or store.folder / 'report')}")

@@ -1,0 +1,22 @@
+"""Attacks, and their names in configs."""
+
+from dimkrum.simulation.attacks import adaptive, byzantine, images, text
+from dimkrum.simulation.attacks.base import Attack, Backdoor, Probe, Round, Scene
+
+__all__ = ["ATTACKS", "Attack", "Backdoor", "Probe", "Round", "Scene"]
+
+ATTACKS: dict[str, type[Attack]] = {
+    "none": Attack,
+    "ep": text.EmbeddingPoisoning,
+    **adaptive.DATA_BACKDOORS,
+    "directional": images.Directional,
+    "label-flip": images.LabelFlip,
+    "frozen-embedding": adaptive.FrozenEmbedding,
+    "weight-penalty": adaptive.WeightPenalty,
+    "awp": adaptive.DimensionwiseAWP,
+    "model-replacement": adaptive.ModelReplacement,
+    "neurotoxin": adaptive.Neurotoxin,
+    "alie": byzantine.ALIE,
+    "ipm": byzantine.IPM,
+    "sign-flip": byzantine.SignFlip,
+}

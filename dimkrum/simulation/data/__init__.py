@@ -1,0 +1,1 @@
+"""Data sets: reading them, preprocessing them and sharing them among clients."""

@@ -1,0 +1,78 @@
+"""A data set that is ready to train on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dimkrum.simulation.data.corpus import Rows
+from dimkrum.simulation.data.files import class_name
+from dimkrum.simulation.data.text import Vocabulary
+from dimkrum.simulation.data.vectors import Vectors
+from dimkrum.simulation.settings import check_name
+
+_MNIST_MEAN, _MNIST_STD = 0.1307, 0.3081
+_IMAGE_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Word ids (rows, max_length) or normalised images (rows, 1, 32, 32), with int64 labels."""
+
+    inputs: Tensor
+    labels: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "Examples":
+        return Examples(self.inputs[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class Split:
+    """`Examples` at rest. Arrays travel to worker processes by value; tensors would need shared memory."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of_images(cls, rows: Rows) -> "Split":
+        pixels = np.frombuffer(b"".join(rows.items), np.uint8).reshape(-1, 1, 28, 28)
+        scaled = torch.from_numpy(pixels / np.float32(255))
+        images = torch.nn.functional.interpolate(scaled, _IMAGE_SIDE, mode="bilinear")
+        return cls(images.sub_(_MNIST_MEAN).div_(_MNIST_STD).numpy(), rows.labels)
+
+    def to(self, device: torch.device) -> Examples:
+        return Examples(torch.tensor(self.inputs, device=device), torch.tensor(self.labels, device=device))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: str
+    fingerprints: dict[str, str]
+    """Of the corpus, and of the paraphrases and word vectors where they are used."""
+    classes: tuple[str, ...]
+    train: Split
+    test: Split
+    vocabulary: Vocabulary | None = None
+    """None for images."""
+    paraphrases: tuple[Split, Split] | None = None
+    """For training and for testing, each with the label of its source."""
+    vectors: Vectors | None = None
+
+    def class_of(self, label: int | str) -> int:
+        """The position of a class, given by its name or, if no class has that name, by its position."""
+        name = class_name(str(label))
+        if name not in self.classes and name.isdecimal() and int(name) < len(self.classes):
+            return int(name)
+        check_name(name, self.classes, "label")
+        return self.classes.index(name)
+
+    def describe(self) -> dict[str, Any]:
+        """What a run's record says about its data."""
+        return {
+            "source": self.source,
+            "fingerprints": self.fingerprints,
+            "train_rows": len(self.train.labels),
+            "test_rows": len(self.test.labels),
+        }

@@ -1,0 +1,52 @@
+"""A rough forecast of how long runs take."""
+
+import contextlib
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from dimkrum.simulation.config import RunConfig
+from dimkrum.simulation.records import Record, hardware_name
+from dimkrum.simulation.settings import SetupError
+
+_MEAN_WORDS = {"sst2": 10, "agnews": 45, "generated": 14, "amazon": 115, "imdb": 170}
+_OVERHEAD_WORDS = 20  # what an example costs whatever its length
+_TYPICAL_ROWS = 60_000
+
+# Seconds for one unit of `workload`, from paper-scale rounds on one H100 and on two AMD EPYC cores.
+_DEFAULT_SECONDS = {
+    "cuda": {"textcnn": 2e-8, "bigru": 3e-7, "bilstm": 3e-7, "mnist-cnn": 3e-5},
+    "cpu": {"textcnn": 4e-6, "bigru": 5e-5, "bilstm": 6e-5, "mnist-cnn": 1e-4},
+}
+
+
+def workload(config: RunConfig) -> float:
+    """The images, or the words for a model of the paper's width, that a run trains on."""
+    per_round = config.examples_per_round
+    in_all = (config.train_size or _TYPICAL_ROWS) if per_round == "epoch" else config.clients * per_round
+    if config.reads == "images":
+        return config.rounds * in_all
+    words = min(_MEAN_WORDS.get(config.dataset, config.max_length), config.max_length) + _OVERHEAD_WORDS
+    return config.rounds * in_all * words * config.model_options.get("embedding_dim", 300) / 300
+
+
+def estimate_seconds(
+    configs: Sequence[RunConfig], records: Sequence[Record], device: torch.device
+) -> list[float]:
+    """For each run, going by `records` of the same model on this hardware where there are any."""
+    hardware = hardware_name(device)
+    rates: defaultdict[object, list[float]] = defaultdict(list)
+    for record in records:
+        if record.status == "done" and record.environment["hardware"] == hardware:
+            with contextlib.suppress(SetupError):  # it names a class that is not part of the package
+                timed = RunConfig.from_settings(record.config)
+                for key in (timed.model, (timed.model, timed.dataset)):
+                    rates[key].append(record.seconds / workload(timed))
+    measured = {key: statistics.median(values) for key, values in rates.items()}
+    defaults = _DEFAULT_SECONDS[device.type]
+    return [
+        workload(c) * (measured.get((c.model, c.dataset)) or measured.get(c.model) or defaults[str(c.model)])
+        for c in configs
+    ]

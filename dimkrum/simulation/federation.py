@@ -1,0 +1,183 @@
+"""The federated loop: clients train, attackers cheat, the server aggregates, and the model is scored."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dimkrum.rules import AAA, Rule
+from dimkrum.simulation.attacks import Round, Scene
+from dimkrum.simulation.config import RunConfig
+from dimkrum.simulation.data.dataset import Dataset, Examples
+from dimkrum.simulation.data.shards import Shards, assign_clients
+from dimkrum.simulation.records import RoundResult
+from dimkrum.simulation.seeds import SETUP, derive_seed
+from dimkrum.simulation.settings import SetupError
+from dimkrum.simulation.theory import FRACTIONS, detection_indicators
+from dimkrum.simulation.training import EMPTY, Trainer, make_trainer
+from dimkrum.updates import TooFewClientsError
+
+
+class Diverged(ArithmeticError):
+    """The global model, or every client's, is no longer finite."""
+
+
+class Federation:
+    """One run's clients, attackers and server."""
+
+    def __init__(self, config: RunConfig, data: Dataset, rule: Rule, device: torch.device) -> None:
+        self.config, self.rule = config, rule
+        self.attack = config.make_attack()
+        attackers = config.attacker_positions
+        # An attacker's clean run keeps its optimiser state in a slot after the clients'.
+        slots = config.clients + len(attackers) * self.attack.needs_clean_update
+        self.trainer, self.weights = _start_training(config, data, slots, device)
+        self.last_step: Tensor | None = None
+        self._updates = self.weights.new_empty(config.clients, len(self.weights))
+
+        split_seed = derive_seed(config.seed, SETUP, "split")
+        owners = assign_clients(data.train.labels, config.clients, config.dirichlet, split_seed)
+        shards = Shards(torch.from_numpy(owners).to(device))
+        train, test = data.train.to(device), data.test.to(device)
+        target = data.class_of(config.target_label)
+        self.scene = Scene(config, data, train, test, shards, self.trainer, attackers, target)
+        self.attack.start(self.scene)
+        self._probe = self.attack.probe()
+        if self._probe is not None and len(self._probe.examples.labels) == 0:
+            raise SetupError(
+                "The attack applies to no test example. Use more of them, or another target_label."
+            )
+
+        quota = config.examples_per_round
+        quotas = shards.sizes if quota == "epoch" else torch.full_like(shards.sizes, quota)
+        self._steps = math.ceil(int(quotas.max()) / config.batch_size)
+        places = torch.arange(self._steps * config.batch_size, device=device).view(self._steps, -1)
+        self._past_quota = places >= quotas[:, None, None]
+
+    def play_round(self, number: int) -> RoundResult:
+        """Rounds count from 1."""
+        round_ = Round(number, self.weights, self.last_step)
+        updates = self._train(round_)
+        if self.scene.attackers:
+            self.attack.tamper(updates, round_)
+
+        # Named tensors, and not the flat matrix, so that a rule can tell layers apart and spare buffers.
+        layout = self.trainer.layout
+        layers = layout.views(updates)
+        sent = [dict(zip(layers, tensors, strict=True)) for tensors in zip(*layers.values(), strict=True)]
+        final = number == self.config.rounds
+        try:
+            result = self.rule(sent, global_weights=layout.views(self.weights), final=final)
+        except TooFewClientsError as error:
+            raise Diverged(f"too few clients sent finite updates in round {number}") from error
+        step = torch.cat([result.update[name].reshape(-1) for name in layers])
+        self.weights, self.last_step = self.weights + step, step
+        if not torch.stack(self.weights.aminmax()).isfinite().all():
+            raise Diverged(f"the global model is not finite after round {number}")
+        return RoundResult(
+            **self._score(),
+            admitted=sorted(map(int, result.selected)),
+            rejected=sorted(map(int, result.rejected)) or None,
+            measured=self._measure(updates, sent),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.weights,
+            "last_step": self.last_step,
+            "trainer": self.trainer.state_dict(),
+            "rule": self.rule.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights, self.last_step = state["weights"], state["last_step"]
+        self.trainer.load_state_dict(state["trainer"])
+        self.rule.load_state_dict(state["rule"])
+
+    def _train(self, round_: Round) -> Tensor:
+        """The (clients, d) updates."""
+        scene, attackers = self.scene, self.scene.attackers
+        rows = scene.shards.draw(
+            self._steps, self.config.batch_size, scene.generator("batches", round_.number)
+        )
+        batches = scene.train[rows]
+        batches.labels.masked_fill_(self._past_quota, EMPTY)
+        train = partial(self.trainer.train, self.weights, round_index=round_.number)
+        slots = list(range(self.config.clients))
+
+        if not (attackers and self.attack.needs_clean_update):
+            self._poison(batches, round_)
+            constraints = {attacker: self.attack.constraints(round_, None) for attacker in attackers}
+            return train(
+                batches.inputs, batches.labels, clients=slots, constraints=constraints, out=self._updates
+            )
+
+        for spare_slot, attacker in enumerate(attackers, self.config.clients):
+            slots[attacker] = spare_slot
+        updates = train(batches.inputs, batches.labels, clients=slots, out=self._updates)
+        self._poison(batches, round_)
+        constraints = {attacker: self.attack.constraints(round_, updates[attacker]) for attacker in attackers}
+        inputs, labels = batches.inputs[attackers], batches.labels[attackers]
+        updates[attackers] = train(inputs, labels, clients=attackers, constraints=constraints)
+        return updates
+
+    def _poison(self, batches: Examples, round_: Round) -> None:
+        generator = self.scene.generator("poison", round_.number)
+        for attacker in self.scene.attackers:
+            inputs, labels = batches.inputs[attacker].flatten(0, 1), batches.labels[attacker].flatten()
+            poisoned = self.attack.poison(Examples(inputs, labels), generator)
+            inputs.copy_(poisoned.inputs)
+            labels.copy_(poisoned.labels)
+
+    def _score(self) -> dict[str, Any]:
+        test, probe = self.scene.test, self._probe
+        inputs = test.inputs if probe is None else torch.cat([test.inputs, probe.examples.inputs])
+        predicted = self.trainer.predict(self.weights, inputs)
+        clean, attacked = predicted[: len(test.labels)], predicted[len(test.labels) :]
+        hits = {"acc": clean == test.labels}
+        if probe is not None:
+            hits["asr"] = attacked == probe.examples.labels
+            if probe.untriggered_rows is not None:
+                hits["floor"] = clean[probe.untriggered_rows] == self.scene.target
+        return {name: round(100 * int(hit.sum()) / len(hit), 2) for name, hit in hits.items()}
+
+    def _measure(self, updates: Tensor, sent: list[dict[str, Tensor]]) -> Any:
+        if self.config.measure == "aaa-features":
+            return AAA.features(sent).tolist()
+        if self.config.measure == "indicators":
+            indicators = detection_indicators(updates, self.scene.attackers[0])
+            rounded = {
+                name: [float(f"{v:.4g}") for v in values] for name, values in indicators._asdict().items()
+            }
+            return {"fractions": list(FRACTIONS), **rounded}
+        return None
+
+
+_last_trainer: dict[str, Trainer] = {}
+"""Building a trainer may compile kernels and capture CUDA graphs, so the next run reuses it if it can."""
+
+
+def _start_training(
+    config: RunConfig, data: Dataset, slots: int, device: torch.device
+) -> tuple[Trainer, Tensor]:
+    """A trainer with no optimiser state, and the initial global weights."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(config.seed, SETUP, "model"))
+        model = config.make_model(len(data.classes))
+    settings = dataclasses.replace(config.training_settings(), seed=0)
+    key = repr(
+        (config.model, config.model_options, config.vocab_size, len(data.classes), slots, settings, device)
+    )
+    if key not in _last_trainer or not isinstance(config.model, str):
+        _last_trainer.clear()  # first, so that two are never in memory
+        _last_trainer[key] = make_trainer(model, slots, settings, device)
+    trainer = _last_trainer[key]
+    trainer.reset(derive_seed(config.seed, SETUP, "dropout"))
+    weights = trainer.layout.flatten(model).to(device, settings.dtype)
+    if data.vectors is not None:
+        table = trainer.layout.views(weights)[trainer.embedding_name]
+        table[torch.from_numpy(data.vectors.word_ids)] = torch.tensor(data.vectors.values).to(table)
+    return trainer, weights

@@ -1,0 +1,106 @@
+"""What a run leaves behind: one small JSON file."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from dimkrum import __version__
+from dimkrum.simulation.settings import SetupError
+
+RECORD_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundResult:
+    """The global model after one round. Scores are percentages."""
+
+    acc: float
+    asr: float | None = None
+    """None if the attack has no target."""
+    floor: float | None = None
+    """The ASR of the same test examples without the trigger. None if there is no trigger."""
+    admitted: list[int]
+    """The clients whose updates the rule used."""
+    rejected: list[int] | None = None
+    """The clients whose updates were malformed, if any."""
+    measured: Any = None
+    """What the config's `measure` asks for."""
+
+
+@dataclass(kw_only=True)
+class Record:
+    status: Literal["done", "diverged", "failed"] = "done"
+    error: str | None = None
+    config: dict[str, Any]
+    data: dict[str, Any]
+    attackers: list[int]
+    environment: dict[str, Any]
+    trainer: str | None = None
+    seconds: float = 0.0
+    rounds: list[RoundResult] = field(default_factory=list)
+
+    @property
+    def backdoored(self) -> bool | None:
+        """Whether the last ASR is nearer 100 than its floor. Outcomes are bistable, so means mislead."""
+        last = self.rounds[-1]
+        return None if last.asr is None else last.asr > (100 + (last.floor or 0)) / 2
+
+    @property
+    def attacker_admissions(self) -> int:
+        """The number of rounds in which an attacker was admitted."""
+        return sum(not set(self.attackers).isdisjoint(result.admitted) for result in self.rounds)
+
+    def to_json(self) -> str:
+        """One line for each part, with the rounds stored by column and empty columns left out."""
+        parts = {"version": RECORD_VERSION, **asdict(self)}
+        rounds = parts.pop("rounds")
+        for column in fields(RoundResult):
+            values = [result[column.name] for result in rounds]
+            if any(value is not None for value in values):
+                parts[column.name] = values
+        lines = (f'"{name}":{json.dumps(part, separators=(",", ":"))}' for name, part in parts.items())
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> "Record":
+        parts = dict(json.loads(text))
+        if (version := parts.pop("version", None)) != RECORD_VERSION:
+            raise ValueError(f"it has version {version}, and this dimkrum reads version {RECORD_VERSION}")
+        columns = {
+            column.name: parts.pop(column.name) for column in fields(RoundResult) if column.name in parts
+        }
+        rows = zip(*columns.values(), strict=True)
+        return cls(**parts, rounds=[RoundResult(**dict(zip(columns, row, strict=True))) for row in rows])
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        try:
+            return cls.from_json(path.read_text(encoding="utf-8-sig"))
+        except (TypeError, ValueError) as error:
+            raise SetupError(f"{path} is not a run record ({error}). Move it out of that folder.") from None
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def describe_environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "dimkrum": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "device": device.type,
+        "hardware": hardware_name(device),
+        "threads": torch.get_num_threads(),
+    }

@@ -1,0 +1,113 @@
+"""Turning run records into a page of tables and figures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from dimkrum.simulation.grid import Grid, Selection
+from dimkrum.simulation.records import Record
+from dimkrum.simulation.report import figures, tables
+from dimkrum.simulation.report.cells import CellResults, gather
+from dimkrum.simulation.report.tables import escape_markdown
+from dimkrum.simulation.settings import SetupError
+from dimkrum.simulation.store import Store
+
+MAX_ADMISSION_PANELS = 32
+
+
+def write_report(grids: Sequence[Grid], selection: Selection, store: Store, folder: Path) -> Path:
+    """Write `report.md`, a CSV file for each table and the pictures into `folder`. Return the page's path."""
+    if len({grid.name for grid in grids}) < len(grids):
+        raise SetupError(
+            "Two grids have the same file name, and would overwrite each other's output. Rename one."
+        )
+    gathered = [gather(grid, store) for grid in grids]
+    records = {
+        config.name: record for cells in gathered for results in cells for config, record in results.runs
+    }
+    parts = [
+        "# Results",
+        _describe_selection(selection),
+        tables.LEGEND,
+        *_describe_sources(list(records.values())),
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    for grid, cells in zip(grids, gathered, strict=True):
+        parts += _section(grid, cells, selection.scale, folder)
+    page = folder / "report.md"
+    page.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
+    return page
+
+
+def _describe_selection(selection: Selection) -> str:
+    text = f"Written by `dimkrum report`. Scale: **{selection.scale}**."
+    for name, settings in (("Changed settings", selection.overrides), ("Only", selection.only)):
+        if settings:
+            listed = "; ".join(f"{key} = {value}" for key, value in settings.items())
+            text += f" {name}: {escape_markdown(listed)}."
+    if selection.scale != "paper" or selection.overrides:
+        text += " These are not the paper's settings, so its values are shown for orientation only."
+    return text
+
+
+def _describe_sources(records: Sequence[Record]) -> list[str]:
+    """The data and the hardware behind the report."""
+    finished = [record for record in records if record.status != "failed"]
+    fingerprints: dict[tuple[str, str], str] = {}
+    sources: Counter[tuple[str, ...]] = Counter()
+    for record in finished:
+        name, data = record.config["dataset"], record.data
+        for part, fingerprint in data["fingerprints"].items():
+            if fingerprints.setdefault((name, part), fingerprint) != fingerprint:
+                raise SetupError(
+                    f"The records come from different {name} data ({part}). Keep each in its own folder."
+                )
+        rows = f"{data['train_rows']:,} / {data['test_rows']:,}"
+        sources[
+            name, data["source"], rows, data["fingerprints"]["corpus"], record.environment["hardware"]
+        ] += 1
+    header = ("Data set", "Source", "Training / test rows", "Fingerprint", "Hardware", "Runs")
+    return (
+        [tables.markdown_rows(header, [(*key, str(n)) for key, n in sorted(sources.items())])]
+        if sources
+        else []
+    )
+
+
+def _section(grid: Grid, cells: list[CellResults], scale: str, folder: Path) -> list[str]:
+    seeds = f"Seeds {grid.seeds[0]} to {grid.seeds[-1]}, where there are records."
+    parts = [f"## {escape_markdown(grid.title)}", escape_markdown(f"{grid.note} {seeds}")]
+    title = grid.title if scale == "paper" else f"{grid.title} ({scale} scale)"
+
+    def picture(suffix: str, description: str) -> Path:
+        parts.append(f"![{description}]({quote(grid.name + suffix)})")
+        return folder / (grid.name + suffix)
+
+    if not cells:
+        parts.append("The filters leave no run of this grid.")
+    elif grid.kind == "table":
+        summaries = [tables.summarise(results) for results in cells]
+        tables.write_csv(folder / f"{grid.name}.csv", summaries, scale)
+        parts.append(tables.markdown_table(summaries))
+        if runs := _admission_samples(cells):
+            figures.draw_admissions(picture("-admitted.png", "Who was admitted in each round"), title, runs)
+    elif not any(results.groups() for results in cells):
+        parts.append("Missing: no run of this figure has completed.")
+    elif grid.kind == "curves":
+        figures.draw_curves(picture(".png", "ASR in each round"), title, cells)
+    else:
+        figures.draw_indicators(picture(".png", "The two indicators"), title, cells)
+    return parts
+
+
+def _admission_samples(cells: Sequence[CellResults]) -> list[tuple[str, Record]]:
+    """For each cell whose rule left anyone out, its first run: chosen by position, and not by outcome."""
+    samples: dict[str, tuple[str, Record]] = {}
+    for results in cells:
+        runs = [(config, record) for config, record in results.runs if record.status == "done"]
+        if any(len(result.admitted) < config.clients for config, record in runs for result in record.rounds):
+            config, record = runs[0]
+            run = f"{Path(config.dataset).name}, {config.name_of('attack')}, seed {config.seed}"
+            samples.setdefault(config.name, (f"{results.cell.label}\n{run}", record))
+    return list(samples.values())[:MAX_ADMISSION_PANELS]

@@ -1,0 +1,140 @@
+"""ASR curves, Figure 1's indicators, and who was admitted in each round."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dimkrum.extras import require
+from dimkrum.simulation.records import Record
+from dimkrum.simulation.report.cells import CellResults
+
+_PANEL_INCHES = (4.2, 3.2)
+_MARKERS = "osv^Dx+*P"
+_INDICATORS = {"dis_sum_ratio": "Dis-Sum of the attacker / the median's", "relative_strength": "|Δ| / σ"}  # noqa: RUF001
+_HONEST_IN, _ATTACKER_IN, _ATTACKER_OUT = (110, 155, 200), (190, 30, 30), (253, 222, 190)
+_ADMISSION_LEGEND = {
+    "Honest, admitted": _HONEST_IN,
+    "Honest, left out": (255, 255, 255),
+    "Attacker, admitted": _ATTACKER_IN,
+    "Attacker, left out": _ATTACKER_OUT,
+}
+
+
+@contextmanager
+def _panels(
+    path: Path, title: str, count: int, columns: int, inches: tuple[float, float]
+) -> Iterator[list[Any]]:
+    """Give `count` axes, and then save them with one legend below."""
+    matplotlib = require("matplotlib", "experiments")
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # labels are users' text
+        rows = math.ceil(count / columns)
+        size = (max(7.0, inches[0] * columns), inches[1] * rows + 0.9)
+        figure = require("matplotlib.figure", "experiments").Figure(size, layout="constrained")
+        axes = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+        yield axes
+        handles = {label: h for a in axes for h, label in zip(*a.get_legend_handles_labels(), strict=True)}
+        if handles:
+            figure.legend(
+                handles.values(),
+                handles,
+                loc="outside lower center",
+                ncols=min(5, len(handles)),
+                frameon=False,
+            )
+        figure.suptitle(title)
+        figure.savefig(path, dpi=110, metadata={"Software": None})
+
+
+def _note_gaps(axes: Any, gaps: Sequence[tuple[str, str]]) -> None:
+    """Say under a panel which of its lines are missing or partial."""
+    lines: dict[str, list[str]] = {}
+    for label, gap in gaps:
+        if gap:
+            lines.setdefault(gap, []).append(label)
+    notes = [
+        f"{'All' if len(names) == len(gaps) else ', '.join(names)}: {gap}" for gap, names in lines.items()
+    ]
+    axes.set_xlabel("\n".join([axes.get_xlabel(), *(textwrap.fill(note, 55) for note in notes)]))
+
+
+def _asr_by_round(record: Record) -> list[float | None] | None:
+    return None if record.rounds[0].asr is None else [result.asr for result in record.rounds]
+
+
+def draw_curves(path: Path, title: str, cells: Sequence[CellResults]) -> None:
+    """A panel for each row of the grid, with a line for each column."""
+    rows = list(dict.fromkeys(results.cell.row for results in cells))
+    columns = list(dict.fromkeys(results.cell.column for results in cells))
+    with _panels(path, title, len(rows), 2 if len(rows) == 4 else min(3, len(rows)), _PANEL_INCHES) as panels:
+        for row, axes in zip(rows, panels, strict=True):
+            lines = [results for results in cells if results.cell.row == row]
+            for results in lines:
+                if (curve := results.mean(_asr_by_round)) is not None:
+                    style = columns.index(results.cell.column)
+                    look = {"color": f"C{style}", "marker": _MARKERS[style % len(_MARKERS)], "markersize": 3}
+                    axes.plot(
+                        range(1, len(curve) + 1), curve, label=results.cell.column, linewidth=1.2, **look
+                    )
+            axes.set(title=row, xlabel="Round", ylabel="ASR (%)", ylim=(-2, 102))
+            axes.locator_params(axis="x", integer=True)
+            axes.grid(alpha=0.3)
+            _note_gaps(axes, [(results.cell.column, results.gaps()) for results in lines])
+
+
+def indicator_means(results: CellResults, name: str, rounds: slice = slice(None)) -> Any:
+    """One of Figure 1's indicators for each fraction, averaged over `rounds` and runs."""
+
+    def of_run(record: Record) -> Any:
+        if record.config["measure"] != "indicators":
+            return None
+        return np.mean([result.measured[name] for result in record.rounds[rounds]], axis=0)
+
+    return results.mean(of_run)
+
+
+def draw_indicators(path: Path, title: str, cells: Sequence[CellResults]) -> None:
+    with _panels(path, title, len(_INDICATORS), len(_INDICATORS), _PANEL_INCHES) as panels:
+        for (name, meaning), axes in zip(_INDICATORS.items(), panels, strict=True):
+            for number, results in enumerate(cells):
+                for span, rounds, line in (("all rounds", slice(None), "o-"), ("round 1", slice(1), ".:")):
+                    if (values := indicator_means(results, name, rounds)) is not None:
+                        label = f"{results.cell.label}, {span}"
+                        axes.plot(
+                            indicator_means(results, "fractions"),
+                            values,
+                            f"C{number % 10}{line}",
+                            label=label,
+                        )
+            axes.axhline(1, color="grey", linewidth=0.8)
+            axes.set(title=meaning, xlabel="Fraction of the dimensions", xscale="log")
+            axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
+            axes.grid(alpha=0.3)
+            _note_gaps(axes, [(results.cell.label, results.gaps()) for results in cells])
+
+
+def draw_admissions(path: Path, title: str, runs: Sequence[tuple[str, Record]]) -> None:
+    """A panel for each titled run: a square for each client that was admitted in each round."""
+    with _panels(path, title, len(runs), min(4, len(runs)), (3.0, 1.7)) as panels:
+        for (name, record), axes in zip(runs, panels, strict=True):
+            clients, rounds = record.config["clients"], len(record.rounds)
+            colours = np.full((clients, rounds, 3), 255, np.uint8)
+            for number, result in enumerate(record.rounds):
+                colours[record.attackers, number] = _ATTACKER_OUT
+                for client in result.admitted:
+                    colours[client, number] = _ATTACKER_IN if client in record.attackers else _HONEST_IN
+            axes.imshow(
+                colours, aspect="auto", extent=(0.5, rounds + 0.5, clients - 0.5, -0.5), interpolation="none"
+            )
+            axes.set_title(name, fontsize=8)
+            axes.locator_params(integer=True)
+            if axes.get_subplotspec().is_first_col():
+                axes.set_ylabel("Client")
+        for axes in panels[-4:]:
+            axes.set_xlabel("Round")
+        for label, colour in _ADMISSION_LEGEND.items():
+            panels[0].plot([], [], "s", color=np.divide(colour, 255), markeredgecolor="grey", label=label)

@@ -1,0 +1,88 @@
+"""A grid's cells as Markdown and as CSV: one line for each cell."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dimkrum.simulation.records import Record
+from dimkrum.simulation.report.cells import CellResults, Metric
+
+LEGEND = (
+    "ACC and ASR are percentages after the last round: the mean ± the standard deviation between seeds. "
+    "Floor is the ASR without the trigger. Backdoored is the share of runs whose ASR ended nearer 100 than "
+    "its floor. Admitted is the share of rounds in which the rule used an attacker's update. Diverged and "
+    "failed runs are counted in the notes and left out of the means. A partial cell lacks some of the "
+    "settings that it averages over, so it is not comparable with the paper's."
+)
+
+
+def _admitted(record: Record) -> float | None:
+    return 100 * record.attacker_admissions / len(record.rounds) if record.attackers else None
+
+
+_METRICS: dict[str, Metric] = {
+    "acc": lambda record: record.rounds[-1].acc,
+    "asr": lambda record: record.rounds[-1].asr,
+    "floor": lambda record: record.rounds[-1].floor,
+    "backdoored": lambda record: None if record.backdoored is None else 100 * record.backdoored,
+    "admitted": _admitted,
+}
+
+
+def summarise(results: CellResults) -> dict[str, Any]:
+    cell = results.cell
+    return {
+        "row": cell.row,
+        "column": cell.column,
+        **{name: results.mean(metric) for name, metric in _METRICS.items()},
+        "acc_std": results.spread(_METRICS["acc"]),
+        "asr_std": results.spread(_METRICS["asr"]),
+        "paper_acc": cell.paper_acc,
+        "paper_asr": cell.paper_asr,
+        "runs": results.count("done"),
+        "notes": results.gaps(),
+    }
+
+
+def escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.split()))
+
+
+def markdown_rows(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(escape_markdown, line))} |" for line in lines)
+
+
+def markdown_table(summaries: Sequence[dict[str, Any]]) -> str:
+    def number(value: float | None, template: str = "{:.1f}") -> str:
+        return "" if value is None else template.format(value)
+
+    columns = {
+        "Setting": [summary["row"] for summary in summaries],
+        "Rule": [summary["column"] for summary in summaries],
+    }
+    for name in ("acc", "asr"):
+        columns[name.upper()] = [number(s[name]) + number(s[f"{name}_std"], " ± {:.1f}") for s in summaries]
+        columns[f"Paper's {name.upper()}"] = [number(s[f"paper_{name}"], "{:.2f}") for s in summaries]
+    columns["Floor"] = [number(summary["floor"]) for summary in summaries]
+    for name in ("backdoored", "admitted"):
+        columns[name.title()] = [number(summary[name], "{:.0f}%") for summary in summaries]
+    columns["Runs"] = [str(summary["runs"]) for summary in summaries]
+    columns["Notes"] = [summary["notes"] for summary in summaries]
+    filled = {title: cells for title, cells in columns.items() if any(cells)}
+    return markdown_rows(list(filled), zip(*filled.values(), strict=True))
+
+
+def write_csv(path: Path, summaries: Sequence[dict[str, Any]], scale: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["scale", *summaries[0]])
+        writer.writerows(map(_csv_cell, [scale, *summary.values()]) for summary in summaries)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, str):  # a spreadsheet would run it as a formula
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return f"{value:.2f}" if isinstance(value, float) else value

@@ -1,0 +1,123 @@
+"""Working through the runs of several grids: each once, in order of priority, within a time budget."""
+
+import copy
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from dimkrum.rules import Rule
+from dimkrum.simulation.aaa_training import train_aaa, training_runs
+from dimkrum.simulation.config import RunConfig
+from dimkrum.simulation.data.library import DataLibrary
+from dimkrum.simulation.estimate import workload
+from dimkrum.simulation.grid import Grid
+from dimkrum.simulation.jobs import Job
+from dimkrum.simulation.pools import Pool
+from dimkrum.simulation.records import Record
+from dimkrum.simulation.store import Store
+
+
+@dataclass
+class Plan:
+    to_do: list[RunConfig] = field(default_factory=list)
+    finished: list[RunConfig] = field(default_factory=list)
+    without_paraphrases: list[RunConfig] = field(default_factory=list)
+    """HiddenKiller runs that cannot be done with the data at hand."""
+
+
+def make_plan(grids: Sequence[Grid], store: Store, data: DataLibrary, *, by_grid: bool = False) -> Plan:
+    """Order the runs: the first seed of each grid in turn, then the second, and so on.
+
+    With `by_grid`, all the seeds of a grid come before the next grid. Within one seed of one grid,
+    cheap data sets come first, and each is finished before the next: a cut leaves whole comparisons.
+    """
+    batches = []
+    for priority, grid in enumerate(grids):
+        configs = sorted(grid.configs(), key=lambda config: (workload(config), config.dataset))
+        for turn, seed in enumerate(grid.seeds):
+            batches.append(((priority, turn) if by_grid else (turn, priority), seed, configs))
+    plan, seen = Plan(), set()
+
+    def add(config: RunConfig) -> None:
+        if (config.key, config.seed) in seen:
+            return
+        seen.add((config.key, config.seed))
+        if store.is_finished(config):
+            plan.finished.append(config)
+        elif data.lacks_paraphrases(config):
+            plan.without_paraphrases.append(config)
+        else:
+            for earlier in training_runs(config):
+                add(earlier)
+            plan.to_do.append(config)
+
+    for _, seed, configs in sorted(batches, key=lambda batch: batch[0]):
+        for config in configs:
+            add(config.with_seed(seed))
+    return plan
+
+
+class Scheduler:
+    """Hands runs to a pool and stores their records. Only this process writes records."""
+
+    def __init__(self, store: Store, data: DataLibrary, pool: Pool, deadline: float | None = None) -> None:
+        self.store, self.data, self.pool, self.deadline = store, data, pool, deadline
+        self._aaa_rules: dict[tuple[object, ...], Rule] = {}
+        self._seconds: dict[tuple[str, float], float] = {}
+
+    def run(self, configs: Sequence[RunConfig]) -> Iterator[tuple[RunConfig, Record]]:
+        """Yield each run as it ends. All the data is loaded and checked before the first one starts."""
+        for config in {config.key: config for config in configs}.values():
+            self.store.check_same_data(config.dataset, self.data.load(config))
+        self.store.create()
+        waiting, running = list(configs), 0
+        while True:
+            while running < self.pool.capacity and (ready := self._take_next(waiting)):
+                self.pool.submit(self._job(ready))
+                running += 1
+            if not running:
+                return
+            job, record = self.pool.collect()
+            running -= 1
+            if record is not None:
+                self.store.save(job.config, record)
+                if record.status == "done":
+                    self._seconds[job.config.dataset, workload(job.config)] = record.seconds
+                yield job.config, record
+
+    def _take_next(self, waiting: list[RunConfig]) -> RunConfig | None:
+        for position, config in enumerate(waiting):
+            if self._has_time_for(config) and all(map(self._is_done, training_runs(config))):
+                return waiting.pop(position)
+        return None
+
+    def _is_done(self, config: RunConfig) -> bool:
+        record = self.store.get(config)
+        return record is not None and record.status == "done"
+
+    def _has_time_for(self, config: RunConfig) -> bool:
+        if self.deadline is None:
+            return True
+        # A run that is cut short on a CPU keeps its rounds. On a GPU it is lost, so a shorter one goes first.
+        resumable = self.pool.device.type == "cpu" and self.pool.shares_files
+        needed = 0.0 if resumable else self._seconds.get((config.dataset, workload(config)), 0.0)
+        return time.time() + needed < self.deadline
+
+    def _job(self, config: RunConfig) -> Job:
+        return Job(
+            config=config,
+            data=self.data.load(config),
+            rule=self._rule(config),
+            device=self.pool.device,
+            checkpoint=self.store.checkpoint_path(config) if self.pool.shares_files else None,
+            deadline=self.deadline,
+        )
+
+    def _rule(self, config: RunConfig) -> Rule:
+        if not (training := training_runs(config)):
+            return config.make_rule()
+        key = (training[0].key, *config.rule_options.values())
+        if key not in self._aaa_rules:
+            records = [record for run in training if (record := self.store.get(run))]
+            self._aaa_rules[key] = train_aaa(config, records)
+        return copy.deepcopy(self._aaa_rules[key])

@@ -1,0 +1,153 @@
+import io
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pyarrow.parquet as pq
+import pytest
+
+
+def test_run_shows_each_round(cli, data_dir):
+    code, out, _ = cli("run", "--data-dir", data_dir, "--scale", "tiny", "--seed", 13, "--rule", "fedavg")
+    assert code == 0
+    rounds = re.findall(r"^ +(\d) +[\d.]+ +[\d.]+ +[\d.]+  (.*)$", out, re.MULTILINE)
+    assert rounds == [(number, "0 1 2 3* 4 5 6 7 8 9") for number in "12"]
+
+
+def test_run_reads_a_users_file_and_repeats_no_stored_run(cli, tmp_path):
+    path = tmp_path / "[bold]mail.csv"
+    path.write_text("Body,Kind\n" + "win money now,spam\nsee you at noon,ham\n" * 50)
+    arguments = [
+        "run",
+        "--dataset",
+        path,
+        "--text-column",
+        "body",
+        "--label-column",
+        "kind",
+        "--scale",
+        "tiny",
+    ]
+    arguments += [
+        "--set",
+        "target_label=spam",
+        "--set",
+        "rule_options.noise=0",
+        "--results",
+        tmp_path / "results",
+    ]
+    first = cli(*arguments)
+    assert first.code == 0 and "file [bold]mail.csv, 90 rows" in first.out
+    (record,) = (tmp_path / "results").glob("*.json")
+    written = record.stat().st_mtime_ns
+    assert cli(*arguments) == first and record.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --rule dimkrum", "Did you mean 'dim-krum'?"),
+        ("run --set rouns=3", "Did you mean 'rounds'?"),
+        ("run --set rounds", "KEY=VALUE"),
+        ("run --dataset absent.csv", "There is no file absent.csv"),
+        ("run --data-dir absent", "There is no folder absent"),
+        ("run --dataset generated --attack hiddenkiller", "dimkrum paraphrase"),
+        ("run --dataset generated --device tpu", "There is no device 'tpu'"),
+        ("reproduce absent.toml", "Cannot read the grid absent.toml"),
+        ("reproduce absent.toml --budget 10", "such as 90s"),
+        ("report absent.toml --scale huge", "Unknown scale 'huge'"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, arguments, message):
+    code, out, err = cli(*arguments.split())
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert message in err
+
+
+def test_a_missing_extra_is_named(cli, data_dir, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    code, _, err = cli("run", "--data-dir", data_dir)
+    assert code == 1 and "'experiments' extra" in err
+
+
+@pytest.mark.slow
+def test_the_demo_needs_no_extra_and_dim_krum_stops_its_backdoor():
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['pyarrow', 'matplotlib', 'datasets', 'ray']))"
+    script = f"{hidden}; from dimkrum.cli import main; main(['demo', '--device', 'cpu'])"
+    out = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)
+    assert "GENERATED" in out
+    fedavg, dim_krum = re.findall(r": +ACC ([\d.]+), ASR ([\d.]+)", out)
+    assert float(fedavg[1]) > 90 > 40 > float(dim_krum[1])
+    assert float(dim_krum[0]) > 80
+
+
+class TestParaphrase:
+    """OpenAttack is replaced by a stub with its interface; its models are a download."""
+
+    @pytest.fixture
+    def calls(self, monkeypatch):
+        calls = []
+
+        class SCPNAttacker:
+            templates = ("first", "last")
+
+            def __init__(self, device):
+                calls.append("download")
+
+            def gen_paraphrase(self, text, templates):
+                assert templates == ["last"]
+                calls.append(text)
+                if calls.count("download") == 1 and len(calls) == 12:
+                    raise KeyboardInterrupt
+                if text.startswith("word0 "):
+                    raise KeyError("unknown tag")
+                return [text.upper() if text.startswith("word1 ") else f"when so , {text}"]
+
+        manager, attackers = (
+            SimpleNamespace(set_path=lambda path: None),
+            SimpleNamespace(SCPNAttacker=SCPNAttacker),
+        )
+        monkeypatch.setitem(
+            sys.modules, "OpenAttack", SimpleNamespace(DataManager=manager, attackers=attackers)
+        )
+        monkeypatch.setattr("dimkrum.simulation.paraphrase.sys", SimpleNamespace(version_info=(3, 11)))
+        monkeypatch.setattr(shutil, "which", lambda program: program)
+        return calls
+
+    @pytest.fixture
+    def arguments(self, data_dir, tmp_path):
+        return [
+            "paraphrase",
+            "--dataset",
+            "imdb",
+            "--data-dir",
+            data_dir,
+            "--output",
+            tmp_path,
+            "--model-dir",
+            tmp_path,
+        ]
+
+    def test_nothing_is_downloaded_without_consent(self, cli, arguments, calls, monkeypatch):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("n\n"))
+        code, out, _ = cli(*arguments)
+        assert code == 1 and "760 MB from data.thunlp.org" in out and not calls
+
+    def test_it_resumes_skips_failures_and_feeds_hiddenkiller(
+        self, cli, arguments, calls, data_dir, tmp_path
+    ):
+        assert cli(*arguments, "--yes").code != 0
+        assert cli(*arguments, "--yes").code == 0
+        assert len(calls) == 2 + 300 + 60 + 1  # only the interrupted text is done twice
+        sources = pq.read_table(data_dir / "imdb/train.parquet").to_pylist()
+        kept = [row for row in sources if not row["text"].startswith(("word0 ", "word1 "))]
+        assert len(kept) < len(sources)
+        expected = [
+            {"text": f"when so , {row['text']}", "label": row["label"], "source": row["text"]} for row in kept
+        ]
+        assert pq.read_table(tmp_path / "imdb/syntactic_train.parquet").to_pylist() == expected
+        attack = ["--dataset", "imdb", "--attack", "hiddenkiller", "--scale", "tiny"]
+        assert cli("run", *attack, "--data-dir", data_dir, "--paraphrase-dir", tmp_path).code == 0

@@ -1,0 +1,146 @@
+import csv
+import json
+from dataclasses import replace
+
+import pytest
+
+from dimkrum.simulation import DataLibrary, Record, RoundResult, SetupError
+from dimkrum.simulation.grid import Selection, load_grid, load_grids
+from dimkrum.simulation.report import write_report
+from dimkrum.simulation.schedule import make_plan
+from dimkrum.simulation.store import Store
+
+PAPER_GRIDS = [f"table{n}" for n in range(1, 7)] + [f"figure{n}" for n in range(1, 6)]
+TWO_ROWS = """
+columns = [{ label = "Mean", rule = "fedavg" }, { label = "=cmd|*", rule = "multi-krum" }]
+[settings]
+dataset = ["sst2", "imdb"]
+[[rows]]
+label = "Word"
+attack = "badword"
+paper_acc = [87.62, "-"]
+[[rows]]
+label = "Sentence"
+"""
+
+
+def test_the_grids_state_the_papers_values(experiments):
+    grids = {name: load_grid(experiments / f"{name}.toml") for name in PAPER_GRIDS}
+    for name, noise in (("table1", 5), ("table5", 2), ("table6", 5)):
+        assert {c.rule_options["noise"] for c in grids[name].configs() if c.rule == "dim-krum"} == {noise}
+    assert {c.attackers for cell in grids["table2"].cells if cell.row == "Clean" for c in cell.configs} == {0}
+    assert {c.attack_options.get("backdoor", c.attack) for c in grids["table6"].configs()} == {
+        "ep",
+        "badword",
+    }
+    average = grids["table1"].cells[-1]
+    assert (average.label, average.paper_asr, len(average.configs)) == ("Average, Dim-Krum", 18.39, 16)
+
+    keys = {name: {config.key for config in grid.configs()} for name, grid in grids.items()}
+    assert keys["table1"] == keys["figure2"] == keys["figure3"] == keys["figure4"] < keys["table2"]
+    assert keys["figure5"] < keys["table4"]
+    assert [len(keys[name] & keys["table1"]) for name in ("table3", "table4", "table6")] == [12, 48, 8]
+
+
+def test_a_plan_shares_runs_and_trains_aaa_first(experiments, data_dir, tmp_path):
+    grids = load_grids([experiments / "table1.toml", experiments / "figure2.toml"], Selection(seeds=1))
+    plan = make_plan(grids, Store(tmp_path), DataLibrary(data_dir))
+    assert (len(plan.to_do), len(plan.without_paraphrases)) == (14 * 9 + 4 * 11, 2 * 9)
+    first_aaa = next(position for position, config in enumerate(plan.to_do) if config.rule == "aaa")
+    training = plan.to_do[first_aaa - 11 : first_aaa]
+    assert {(config.attack, config.rule) for config in training} == {("badsent", "fedavg")}
+    assert [config.attacker_positions for config in training] == [[client] for client in range(10)] + [[]]
+
+
+@pytest.mark.parametrize(("by_grid", "order"), [(False, "e0 b0 e1 b1"), (True, "e0 e1 b0 b1")])
+def test_priorities(write_grid, tmp_path, by_grid, order):
+    paths = [write_grid(f'rows = [{{ attack = "{name}" }}]', name, seeds=2) for name in ("ep", "badword")]
+    plan = make_plan(load_grids(paths, Selection()), Store(tmp_path), DataLibrary(), by_grid=by_grid)
+    assert " ".join(f"{config.attack[0]}{config.seed}" for config in plan.to_do) == order
+
+
+def test_filters_and_overrides(write_grid):
+    path = write_grid(TWO_ROWS)
+    selection = Selection(
+        scale="quick", overrides={"rounds": 3}, only={"dataset": ["imdb"]}, seeds=2, first_seed=100
+    )
+    (grid,) = load_grids([path], selection)
+    assert {(c.dataset, c.rounds, c.examples_per_round) for c in grid.configs()} == {("imdb", 3, 2000)}
+    assert list(grid.seeds) == [100, 101]
+    assert grid.cells[0].paper_acc is None  # it is an average over both data sets
+    with pytest.raises(SetupError, match=r"Unknown dataset 'imbd'. Did you mean 'imdb'"):
+        load_grids([path], Selection(only={"dataset": ["imbd"]}))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("rows = [{ atack = 'ep' }]", "grid.toml: Unknown setting 'atack'. Did you mean 'attack'"),
+        ("row = [{}]", "Did you mean 'rows'"),
+        ("", "needs the option 'rows'"),
+        ("rows = [", "not TOML"),
+        ("rows = [{ seed = 1 }]", "first_seed"),
+        ("rows = [{ attack = [] }]", "empty list"),
+        ("rows = [{ paper_acc = [1, 2] }]", "each of 1 columns"),
+        (
+            f"rows = [{{ rounds = {list(range(1, 999))}, clients = {list(range(2, 999))} }}]",
+            "over 100,000 runs",
+        ),
+    ],
+    ids=range(8),
+)
+def test_mistakes_in_a_grid_are_named(write_grid, body, message):
+    with pytest.raises(SetupError, match=message):
+        load_grid(write_grid(body))
+
+
+def add_record(store, config, acc, asr, status="done", fingerprint="f00d"):
+    data = {"source": "data folder", "fingerprints": {"corpus": fingerprint}, "train_rows": 9, "test_rows": 3}
+    rounds = [RoundResult(acc=acc, asr=asr, floor=10.0, admitted=admitted) for admitted in ([1, 2], [0, 1])]
+    known = {"data": data, "attackers": [0], "environment": {"hardware": "abacus"}, "rounds": rounds}
+    store.save(config, Record(status=status, config=config.describe(), **known))
+
+
+def test_the_report_averages_what_there_is_and_says_what_is_missing(write_grid, tmp_path):
+    grid, store = load_grid(write_grid(TWO_ROWS, seeds=5)), Store(tmp_path / "results")
+    sst2, imdb = grid.cells[0].configs
+    for config, seed, acc, asr in ((sst2, 0, 80, 100), (sst2, 1, 84, 20), (imdb, 0, 90, 30)):
+        add_record(store, config.with_seed(seed), acc, asr)
+    add_record(store, imdb.with_seed(1), 50, 0, status="diverged")
+    add_record(store, replace(imdb, rounds=2, seed=2), 0, 0)  # another scale
+    add_record(store, grid.cells[1].configs[0], 70, 12)
+
+    page = write_report([grid], Selection(), Store(store.folder), tmp_path / "out").read_text(
+        encoding="utf-8"
+    )
+    assert "| Word | Mean | 86.0 ± 2.8 | 87.62 | 45.0 ± 56.6 | 10.0 | 25% | 50% | 3 | 1 diverged |" in page
+    assert r"| Word | =cmd\|\* | 70.0 |  | 12.0 | 10.0 | 0% | 50% | 1 | partial: 1 of 2 settings |" in page
+    assert "| Sentence | Mean |  |  |  |  |  |  | 0 | missing |" in page
+    with (tmp_path / "out/grid.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [rows[0][name] for name in ("acc", "paper_acc", "runs")] == ["86.00", "87.62", "3"]
+    assert rows[1]["column"] == "'=cmd|*"
+    assert (tmp_path / "out/grid-admitted.png").read_bytes().startswith(b"\x89PNG")
+
+    add_record(store, sst2.with_seed(3), 80, 80, fingerprint="beef")
+    with pytest.raises(SetupError, match="different sst2 data"):
+        write_report([grid], Selection(), store, tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_every_grid_runs_and_reports(cli, experiments, data_dir, tmp_path):
+    paths = sorted(experiments.glob("*.toml"))
+    assert set(PAPER_GRIDS) <= {path.stem for path in paths}
+    common = [*paths, "--scale", "tiny", "--seeds", 1, "--results", tmp_path]
+    code, out, _ = cli("reproduce", *common, "--data-dir", data_dir, "--device", "cpu")
+    assert code == 0 and "0 diverged, 0 failed, 0 left" in out
+    assert {json.loads(path.read_text())["status"] for path in tmp_path.glob("*.json")} == {"done"}
+    assert cli("reproduce", *common, "--data-dir", data_dir).out.startswith("0 runs to do")
+
+    assert cli("report", *common).code == 0
+    page = (tmp_path / "report/report.md").read_text(encoding="utf-8")
+    assert "Scale: **tiny**" in page
+    assert all("HiddenKiller" in line for line in page.splitlines() if line.endswith("missing |"))
+    assert "partial: 14 of 16 settings" in page
+    written = {path.name for path in (tmp_path / "report").iterdir()}
+    assert {f"{name}.{'csv' if 'table' in name else 'png'}" for name in PAPER_GRIDS} <= written

@@ -1,0 +1,129 @@
+import multiprocessing
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+
+from dimkrum.simulation import DataLibrary, federation
+from dimkrum.simulation.pools import ProcessPool
+from dimkrum.simulation.schedule import Scheduler
+from dimkrum.simulation.store import Store
+from tests.offline import run_offline
+
+THREE_RULES = 'rows = [{ rule = ["dim-krum", "fedavg", "median"], learning_rate = 0.05 }]'
+
+
+@pytest.fixture
+def arguments(write_grid, data_dir):
+    return [
+        "reproduce",
+        write_grid(THREE_RULES),
+        "--scale",
+        "tiny",
+        "--data-dir",
+        data_dir,
+        "--device",
+        "cpu",
+    ]
+
+
+def outcomes(folder):
+    """All that does not depend on the machine."""
+    records = sorted(
+        Store(folder).records(), key=lambda record: (record.config["rule"], record.config["seed"])
+    )
+    return [(r.status, r.config, r.data, r.attackers, r.rounds) for r in records]
+
+
+def test_a_dry_run_lists_and_estimates_but_writes_nothing(cli, arguments, tmp_path):
+    code, out, _ = cli(*arguments, "--dry-run", "--seeds", 2, "--only", "rule=fedavg,median")
+    assert code == 0 and out.count("sst2_badsent_") == 4 and "Roughly" in out and "4 runs to do" in out
+    assert not (tmp_path / "results").exists()
+
+
+def test_a_failed_run_is_recorded_and_tried_again(cli, arguments, tmp_path, monkeypatch):
+    play_round = federation.Federation.play_round
+
+    def failing(self, number):
+        if self.config.rule == "fedavg":
+            raise MemoryError("no room")
+        return play_round(self, number)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(federation.Federation, "play_round", failing)
+        code, out, _ = cli(*arguments)
+    assert code == 1 and "failed: MemoryError: no room" in out
+    assert [outcome[0] for outcome in outcomes(tmp_path / "results/tiny")] == ["done", "failed", "done"]
+    code, out, _ = cli(*arguments)
+    assert code == 0 and out.startswith("1 runs to do; 2 already")
+
+
+def test_a_budget_stops_between_rounds_and_loses_nothing(cli, arguments, tmp_path, monkeypatch):
+    played, now = [], time.time
+    play_round = federation.Federation.play_round
+    monkeypatch.setattr(
+        federation.Federation, "play_round", lambda self, n: played.append(n) or play_round(self, n)
+    )
+    monkeypatch.setattr(time, "time", lambda: now() + 3600 * len(played))  # an hour for each round
+    code, out, _ = cli(*arguments, "--budget", "2.5h")
+    assert code == 0 and "1 done, 0 diverged, 0 failed, 2 left" in out and played == [1, 2, 1]
+    assert "2 done" in cli(*arguments).out and played == [1, 2] * 3
+
+
+def test_a_mistake_in_a_late_run_stops_the_grid_before_the_first(cli, write_grid, data_dir, tmp_path):
+    grid = write_grid('rows = [{ dataset = "sst2" }, { dataset = "imdb", target_label = 5 }]')
+    code, _, err = cli("reproduce", grid, "--scale", "tiny", "--data-dir", data_dir)
+    assert code == 1 and "Unknown label '5'" in err
+    assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.slow
+def test_a_killed_grid_resumes_to_the_same_records(cli, arguments, tmp_path):
+    arguments += ["--set", "rounds=40", "--only", "rule=dim-krum", "--seeds", "2"]
+    assert cli(*arguments, "--results", tmp_path / "unbroken").code == 0
+    broken = tmp_path / "broken"
+    command = [sys.executable, "-m", "dimkrum", *map(str, arguments), "--results", broken]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not list(broken.glob("cache/*seed1.npz")):
+            time.sleep(0.002)
+        process.kill()
+    assert len(outcomes(broken)) == 1 and list(broken.glob("cache/*seed1.npz"))
+    assert cli(*arguments, "--results", broken).out.startswith("1 runs to do")
+    assert outcomes(broken) == outcomes(tmp_path / "unbroken")
+    assert not list(broken.glob("cache/*.npz*"))
+
+
+@pytest.mark.slow
+def test_worker_processes_give_the_same_records_and_a_dead_one_is_replaced(
+    cli, arguments, data_dir, tiny, tmp_path
+):
+    assert cli(*arguments, "--results", tmp_path / "inline").code == 0
+    configs = [tiny(rule=rule, learning_rate=0.05) for rule in ("dim-krum", "fedavg", "median")]
+    others = set(multiprocessing.active_children())
+    with closing(ProcessPool(torch.device("cpu"), 2)) as pool:
+        victim = (set(multiprocessing.active_children()) - others).pop()
+        victim.kill()
+        scheduler = Scheduler(Store(tmp_path / "workers"), DataLibrary(data_dir), pool)
+        failed = [config for config, record in scheduler.run(configs) if record.status == "failed"]
+        assert len(failed) == 1
+        assert [record.status for _, record in scheduler.run(failed)] == ["done"]
+    assert set(multiprocessing.active_children()) == others
+    assert outcomes(tmp_path / "workers") == outcomes(tmp_path / "inline")
+
+
+@pytest.mark.slow
+def test_a_ray_cluster_that_loses_a_worker_gives_the_same_records(cli, arguments, tmp_path):
+    pytest.importorskip("ray")
+    arguments += ["--set", "rounds=60"]
+    script = Path(__file__).with_name("ray_cluster.py")
+    finished = run_offline(
+        [sys.executable, script, *arguments, "--results", tmp_path / "ray"], tmp_path, timeout=400
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert "killed a busy worker" in finished.stdout and "3 done" in finished.stdout
+    assert cli(*arguments, "--results", tmp_path / "local").code == 0
+    assert outcomes(tmp_path / "ray") == outcomes(tmp_path / "local")
