@@ -63,7 +63,7 @@ class TextCNN(nn.Module):
         self.embedding = WordEmbedding(vocab_size, embedding_dim, embedding_std)
         self.convs = nn.ModuleList(nn.Conv1d(embedding_dim, filters, window) for window in windows)
         self.head = _head(filters * len(windows), hidden, num_classes, dropout)
-        self.as_built = repr(self)
+        self.as_built = _structure(self)
 
     def forward(self, tokens: Tensor) -> Tensor:
         embedded = self.embedding(tokens).transpose(1, 2)
@@ -96,7 +96,7 @@ class BiRNN(nn.Module):
         self.embedding = WordEmbedding(vocab_size, embedding_dim, embedding_std)
         self.rnn = self.layer_type(embedding_dim, state_size, batch_first=True, bidirectional=True)
         self.head = _head(2 * state_size, hidden, num_classes, dropout)
-        self.as_built = repr(self)
+        self.as_built = _structure(self)
 
     def forward(self, tokens: Tensor) -> Tensor:
         lengths = text_lengths(tokens).clamp(min=1).cpu()
@@ -125,7 +125,7 @@ class MnistCNN(nn.Module):
         self.fc1 = nn.Linear(16 * 6 * 6, 120)
         self.fc2 = nn.Linear(120, 84)
         self.fc3 = nn.Linear(84, num_classes)
-        self.as_built = repr(self)
+        self.as_built = _structure(self)
 
     def forward(self, images: Tensor) -> Tensor:
         features = nn.functional.max_pool2d(self.conv1(images), 2).relu()
@@ -137,8 +137,13 @@ def is_stock(model: nn.Module) -> bool:
     """Whether `model` is one of the above with only its weights changed, which fast trainers rely on."""
     return (
         type(model) in (TextCNN, BiGRU, BiLSTM, MnistCNN)
-        and repr(model) == model.as_built
+        and _structure(model) == model.as_built
         and all(parameter.requires_grad for parameter in model.parameters())
-        and len(list(model.parameters())) == len(model.state_dict())  # nothing tied or added
         and not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     )
+
+
+def _structure(model: nn.Module) -> str:
+    sizes = ("filters", "windows", "state_size", "hidden", "num_classes", "dropout")
+    shapes = [tensor.shape for tensor in (*model.parameters(), *model.buffers())]
+    return repr((model, shapes, [getattr(model, name, None) for name in sizes]))

@@ -119,6 +119,8 @@ class Subclass(TextCNN):
         lambda model: setattr(model.head, "relu", nn.Tanh()),
         lambda model: setattr(model.head.dropout, "p", 0.1),
         lambda model: setattr(model.convs[0], "bias", model.convs[1].bias),
+        lambda model: setattr(model.embedding, "weight", nn.Parameter(torch.zeros(VOCAB_SIZE, 3))),
+        lambda model: setattr(model, "filters", 100),
         lambda model: setattr(model, "__class__", Subclass),
         lambda model: model.head.register_forward_hook(lambda module, inputs, output: 2 * output),
     ],
