@@ -144,7 +144,9 @@ def _features(cohort: Cohort) -> Tensor:
     products, widths = [], []
     for index in range(len(cohort.roles.floats)):
         tensor = cohort.matrix_of([[tensors[index]] for tensors in clients])
-        own = Offsets(tensor, origin and ops.Matrix.from_clients([[origin.tensors(0)[index]]])).products()
+        own = Offsets(
+            tensor, None if origin is None else ops.Matrix.from_clients([[origin.tensors(0)[index]]])
+        ).products()
         if index not in buffers:  # they are read all the same, to find values that are not finite
             products.append(own)
             widths.append(min(COMPONENTS, tensor.total_d))

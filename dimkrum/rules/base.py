@@ -175,9 +175,7 @@ class Rule(ABC):
             except Unfit as fault:
                 cohort = cohort.without(fault.reasons)
             except ops.NonFiniteRows as fault:
-                if max(fault.rows) >= len(cohort.ids):  # a row that the rule added
-                    raise ValueError(f"global_weights {NOT_FINITE}") from None
-                cohort = cohort.without({cohort.ids[row]: NOT_FINITE for row in fault.rows})
+                cohort = cohort.without(_to_blame(cohort, fault.rows))
         raise TooFewClientsError(
             f"{self!r} needs at least {self.min_clients} valid clients; got {len(cohort.ids)}",
             cohort.rejected,
@@ -217,3 +215,12 @@ class Rule(ABC):
 
     def load(self, path: str | os.PathLike[str]) -> None:
         self.load_state_dict(load_state(path))
+
+
+def _to_blame(cohort: Cohort, named: list[int]) -> dict[ClientId, str]:
+    """The clients that are not finite. The rows that a pass `named` may be mixtures or the global weights."""
+    everyone = list(range(len(cohort.ids)))
+    for suspects in ([row for row in named if row < len(everyone)], everyone):
+        if suspects and (found := ops.non_finite_rows(cohort.matrix.rows(suspects))):
+            return {cohort.ids[suspects[index]]: NOT_FINITE for index in found}
+    raise ValueError(f"global_weights {NOT_FINITE}") from None

@@ -64,7 +64,7 @@ class FoolsGold(Rule):
     def _with_this_round(self, cohort: Cohort, origin: ops.Matrix | None, state: Any) -> dict[str, Any]:
         model, matrix = model_fingerprint(cohort, state), cohort.matrix.at_home()
         sums = {} if state is None else dict(state["sums"])
-        start, largest = origin and origin.dense()[0], torch.finfo(matrix.work_dtype).max
+        start, largest = None if origin is None else origin.dense()[0], torch.finfo(matrix.work_dtype).max
         for row, id_ in enumerate(cohort.ids):
             total = matrix.rows([row]).dense()[0]
             if start is not None:

@@ -11,7 +11,7 @@ from dimkrum.updates import Cohort
 
 def model_fingerprint(cohort: Cohort, state: Any) -> str:
     """A digest of the matrix's columns. Raises if `state` was kept for other ones."""
-    structure, layout = cohort.form.structure, cohort.matrix.layout
+    structure, layout = cohort.structure, cohort.matrix.layout
     columns = [structure.names[place] for place in cohort.roles.floats], layout.lengths, layout.dtypes
     fingerprint = hashlib.blake2b(ascii(columns).encode(), digest_size=8).hexdigest()
     if state is not None and state["model"] != fingerprint:

@@ -132,10 +132,7 @@ class Compose(Rule):
         return self.rule.parse_state(state)
 
     def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
-        try:
-            outcome, sources = self._mix_and_aggregate(cohort, round_)
-        except ops.NonFiniteRows as fault:  # its rows may be mixtures, so ask which clients are to blame
-            raise ops.NonFiniteRows(ops.non_finite_rows(cohort.matrix) or [len(cohort.ids)]) from fault
+        outcome, sources = self._mix_and_aggregate(cohort, round_)
         used = sources if outcome.selected is None else sources[outcome.selected]
         scores = outcome.scores if self._keeps_clients else None
         return Outcome(outcome.vector, np.flatnonzero(used.any(0)).tolist(), scores, outcome.state)

@@ -1,17 +1,17 @@
 """The valid clients of one round."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from dimkrum.ops import Matrix, Vector
 from dimkrum.updates.counters import median_counters
 from dimkrum.updates.roles import Roles
-from dimkrum.updates.structure import Form
+from dimkrum.updates.structure import Structure, Style
+from dimkrum.updates.variances import Variances
 
 ClientId = int | str
 
@@ -39,6 +39,8 @@ class Cohort:
         rejected: The reasons for the clients that are not here.
         num_examples: What each client claims, unchecked.
         whole_weights: Whether the rows are whole models, not differences from the global one.
+        sent: All of each client's tensors, in the order of the structure's names, as are `global_tensors`.
+        variances: None unless the model has running variances whose sign can be known.
     """
 
     matrix: Matrix
@@ -46,10 +48,12 @@ class Cohort:
     rejected: dict[ClientId, str]
     num_examples: Mapping[ClientId, object] | None
     whole_weights: bool
-    form: Form
+    structure: Structure
+    style: Style
     roles: Roles
-    sent: Mapping[ClientId, Sequence[Tensor]]  # all tensors, of the clients still here; only for counters
-    global_tensors: Sequence[Tensor] | None  # in the order of the matrix's tensors
+    global_tensors: Sequence[Tensor] | None
+    sent: Mapping[ClientId, Sequence[Tensor]] = field(default_factory=dict)
+    variances: Variances | None = None
 
     def without(self, reasons: Mapping[ClientId, str]) -> Self:
         rows = [row for row, id_ in enumerate(self.ids) if id_ not in reasons]
@@ -58,14 +62,15 @@ class Cohort:
             matrix=self.matrix.rows(rows),
             ids=[self.ids[row] for row in rows],
             rejected={**self.rejected, **reasons},
-            sent={id_: tensors for id_, tensors in self.sent.items() if id_ not in reasons},
         )
 
     def global_row(self, user: str) -> Matrix:
         """The global weights as a matrix of one row, on the updates' device."""
         if self.global_tensors is None:
             raise ValueError(f"{user} needs global_weights, the model that the updates apply to")
-        return Matrix.from_clients([[tensor.to(self.matrix.home) for tensor in self.global_tensors]])
+        return Matrix.from_clients(
+            [[self.global_tensors[place].to(self.matrix.home) for place in self.roles.floats]]
+        )
 
     def origin(self, user: str) -> Matrix | None:
         """The row to subtract from the others to get differences, if they are not that already."""
@@ -75,36 +80,18 @@ class Cohort:
         """A matrix of other tensors, sharded as the updates are and worked on at the same device."""
         return Matrix.from_clients(clients).using(device=self.matrix.device, group=self.matrix.shards.group)
 
-    def variances(self, clients: Sequence[Sequence[Tensor]]) -> Tensor | None:
-        """(clients, values): the running variances that their models would have, where that is known."""
-        if not self.roles.variances or not (self.whole_weights or self.global_tensors):
-            return None
-        with torch.no_grad():
-            values = torch.cat([tensors[i].flatten() for tensors in clients for i in self.roles.variances])
-            values = values.view(len(clients), -1)
-            if self.whole_weights or self.global_tensors is None:
-                return values
-            return values + torch.cat([self.global_tensors[i].flatten() for i in self.roles.variances]).to(
-                values
-            )
-
     def restore(self, vector: Vector) -> Any:
         """An aggregate of the matrix, in the structure, dtype and device that came in."""
-        structure, roles, floats = self.form.structure, self.roles, self.matrix.split(vector)
-        # Rules that extrapolate (a fitted line, last round's step) can overshoot a variance near zero.
-        if (variances := self.variances([floats])) is not None and (variances < 0).any():
-            for i in roles.variances:
-                base = (
-                    0
-                    if self.whole_weights or self.global_tensors is None
-                    else self.global_tensors[i].detach().flatten().to(floats[i])
-                )
-                floats[i].clamp_(min=-base)
-        tensors = {
+        structure, roles = self.structure, self.roles
+        by_place = {
             place: flat if len(shape := structure.shapes[place]) == 1 else flat.view(shape)
-            for place, flat in zip(roles.floats, floats, strict=True)
+            for place, flat in zip(roles.floats, self.matrix.split(vector), strict=True)
         }
         if roles.counters:
-            tensors.update(median_counters(list(self.sent.values()), roles.counters))
-        tensors.update((copy, tensors[original]) for copy, original in roles.ties)
-        return self.form.style.build(structure.names, [tensors[place] for place in range(len(tensors))])
+            by_place.update(median_counters([self.sent[id_] for id_ in self.ids], roles.counters))
+        for copy, original in roles.ties:
+            by_place[copy] = by_place[original]
+        tensors = [by_place[place] for place in range(len(by_place))]
+        if self.variances is not None:
+            self.variances.clamp(tensors)
+        return self.style.build(structure.names, tensors)

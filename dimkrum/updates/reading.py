@@ -1,31 +1,42 @@
-"""From a caller's arguments to a matrix: the caller's mistakes raise, and a client's get it dropped."""
+"""From a caller's arguments to a matrix of the well-formed clients."""
 
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dimkrum.ops import Matrix, non_finite_rows
-from dimkrum.ops.matrix import MAX_CLIENTS
 from dimkrum.ops.shards import Shards
-from dimkrum.updates.arrays import Malformed, as_tensor, describe_array, dtype_name, type_name
+from dimkrum.updates.arguments import listed_updates, per_client, sorted_ids, stacked_updates, tensor_names
 from dimkrum.updates.cohort import NOT_FINITE, ClientId, Cohort, TooFewClientsError
 from dimkrum.updates.roles import Roles, assign_roles, shared_storage
 from dimkrum.updates.screening import read_template, screen
-from dimkrum.updates.structure import Batch, Form, Name, Structure, Style
+from dimkrum.updates.structure import Batch, Name, Structure, Style
+from dimkrum.updates.variances import Variances
+
+
+class _Call(NamedTuple):
+    """A rule's arguments beside the updates, checked."""
+
+    ids: list[ClientId]
+    order: Sequence[int]  # the place at which each id arrived
+    num_examples: dict[ClientId, object] | None
+    whole_weights: bool
+    template: Batch | None
+    buffers: tuple[Name, ...]
+    ties: tuple[tuple[Name, ...], ...]
+    placement: dict[str, Any]
 
 
 def read_matrix(updates: Any) -> Matrix:
     """The updates in the order given, all of which must be well formed."""
     if isinstance(updates, (Tensor, np.ndarray)):
-        return Matrix.from_stacked(_stacked(updates))
-    batch, faults = screen(_listed(updates), None)
+        return Matrix.from_stacked(stacked_updates(updates))
+    batch, faults = screen(listed_updates(updates), None)
     if batch is None or faults:
         raise ValueError(f"updates[{min(faults)}] cannot be used: {faults[min(faults)]}")
     return _float_matrix(batch, assign_roles(batch.form.structure, shared_storage(batch), (), ()))
@@ -44,124 +55,96 @@ def read_cohort(
     """The well-formed clients. `placement` goes to `Matrix.using`; with a group, this is collective."""
     if kind not in ("delta", "weights"):
         raise ValueError(f'kind must be "delta" or "weights"; got {kind!r}')
-    stacked = _stacked(updates) if isinstance(updates, (Tensor, np.ndarray)) else None
-    clients = _listed(updates) if stacked is None else ()
-    n = len(clients) if stacked is None else stacked.shape[0]
-    ids, order = _sorted_ids(client_ids, n)
-    claims = None if num_examples is None else _per_client(num_examples, n, "num_examples")
-    counts = None if claims is None else {id_: claims[place] for id_, place in zip(ids, order, strict=True)}
-    template = None if global_weights is None else read_template(global_weights)
-    named = _names(buffers, "buffers"), tuple([_names(group, "each group of ties") for group in ties])
-    everyone, group = ids, placement.get("group")
-
-    if stacked is not None:
-        form = _row_form(stacked, isinstance(updates, np.ndarray), template)
-        roles, matrix = assign_roles(form.structure, (), *named), Matrix.from_stacked(stacked)
-        matrix = matrix if client_ids is None else matrix.rows(order)
-        batch, rejected, sent = None, {}, {}
-    else:
-        batch, faults = screen([clients[place] for place in order], template and template.form)
-        rejected = {ids[place]: faults[place] for place in sorted(faults)}
-        if batch is None:
-            _agree(group, everyone, rejected)
-            raise TooFewClientsError("updates hold no valid client", rejected)
-        ids = [id_ for id_ in ids if id_ not in rejected]
-        form = batch.form
-        if template is not None:
-            form = form._replace(style=form.style._replace(keys=template.form.style.keys))
-        roles = assign_roles(form.structure, shared_storage(template or batch), *named)
-        matrix, sent = _float_matrix(batch, roles), dict(zip(ids, batch.tensors, strict=True))
-
-    global_tensors = template and _pick(template.tensors, roles.floats)[0]
-    cohort = Cohort(matrix, ids, rejected, counts, kind == "weights", form, roles, sent, global_tensors)
-    if batch is not None or group is not None:
-        rejected = _agree(group, everyone, {**rejected, **(_bad_values(cohort, batch) if batch else {})})
-        if len(rejected) == n:
-            raise TooFewClientsError("updates hold no valid client", rejected)
-        if len(rejected) > len(cohort.rejected):
-            cohort = cohort.without(rejected)
-    cohort.matrix = cohort.matrix.using(**placement)
+    is_stacked = isinstance(updates, (Tensor, np.ndarray))
+    clients: Any = stacked_updates(updates) if is_stacked else listed_updates(updates)
+    n = clients.shape[0] if is_stacked else len(clients)
+    ids, order = sorted_ids(client_ids, n)
+    claims = None if num_examples is None else per_client(num_examples, n, "num_examples")
+    call = _Call(
+        ids,
+        order,
+        None if claims is None else {id_: claims[place] for id_, place in zip(ids, order, strict=True)},
+        kind == "weights",
+        None if global_weights is None else read_template(global_weights),
+        tensor_names(buffers, "buffers"),
+        tuple([tensor_names(group, "each group of ties") for group in ties]),
+        placement,
+    )
+    cohort = (
+        _stacked_cohort(clients, isinstance(updates, np.ndarray), call)
+        if is_stacked
+        else _listed_cohort(clients, call)
+    )
     if not cohort.matrix.total_d:
         raise ValueError("updates hold no floating-point values")
     return cohort
 
 
-def _stacked(updates: Tensor | np.ndarray) -> Tensor:
-    try:
-        dtype, _ = describe_array(updates)
-    except Malformed as fault:
-        raise TypeError(f"updates {fault}") from None
-    if not dtype.is_floating_point:
-        raise TypeError(f"updates must be float32, float16, bfloat16 or float64; got {dtype_name(dtype)}")
-    if updates.ndim != 2:
-        raise ValueError(
-            f"updates must be (clients, values), or a list with one update per client; "
-            f"got shape {tuple(updates.shape)}"
-        )
-    _check_count(updates.shape[0])
-    return as_tensor(updates)
+def _stacked_cohort(stacked: Tensor, is_numpy: bool, call: _Call) -> Cohort:
+    structure, global_tensors = (
+        Structure("single array", (0,), ((stacked.shape[1],),), (stacked.dtype,)),
+        None,
+    )
+    if call.template is not None:
+        if call.template.form.structure != structure:
+            difference = call.template.form.structure.difference_from(structure)
+            raise ValueError(f"global_weights must match a row of updates, but {difference}")
+        global_tensors = call.template.tensors[0]
+    roles = assign_roles(structure, (), call.buffers, call.ties)
+    _agree(call, {})
+    matrix = Matrix.from_stacked(stacked).using(**call.placement)
+    if not isinstance(call.order, range):
+        matrix = matrix.rows(call.order)
+    return Cohort(
+        matrix,
+        call.ids,
+        {},
+        call.num_examples,
+        call.whole_weights,
+        structure,
+        Style(None, (), is_numpy),
+        roles,
+        global_tensors,
+    )
 
 
-def _row_form(stacked: Tensor, is_numpy: bool, template: Batch | None) -> Form:
-    structure = Structure("single array", (0,), ((stacked.shape[1],),), (stacked.dtype,))
-    if template is not None and template.form.structure != structure:
-        raise ValueError(
-            "global_weights must match a row of updates, but "
-            f"{template.form.structure.difference_from(structure)}"
-        )
-    return Form(structure, Style(None, (), is_numpy), stacked.device)
+def _listed_cohort(clients: list[Any], call: _Call) -> Cohort:
+    template = call.template
+    batch, faults = screen(
+        [clients[place] for place in call.order], None if template is None else template.form
+    )
+    rejected = {call.ids[place]: reason for place, reason in faults.items()}
+    if batch is None:
+        raise TooFewClientsError("updates hold no valid client", _agree(call, rejected))
+    (structure, style, _), global_tensors, variances = batch.form, None, None
+    if template is not None:
+        style, global_tensors = style._replace(keys=template.form.style.keys), template.tensors[0]
+    roles = assign_roles(structure, shared_storage(template or batch), call.buffers, call.ties)
+    if roles.variances and (call.whole_weights or template is not None):
+        variances = Variances(roles.variances, None if call.whole_weights else global_tensors)
 
-
-def _listed(updates: Any) -> list[Any]:
-    if isinstance(updates, (Mapping, str, bytes)) or not isinstance(updates, Iterable):
-        raise TypeError(
-            f"updates must be an (n, d) matrix, or a list of the clients' updates; got {type_name(updates)}"
-        )
-    clients = list(updates)
-    _check_count(len(clients))
-    return clients
-
-
-def _check_count(n: int) -> None:
-    if not 1 <= n <= MAX_CLIENTS:
-        raise ValueError(f"updates must hold from 1 to {MAX_CLIENTS} clients; got {n}")
-
-
-def _per_client(values: Any, n: int, argument: str) -> list[Any]:
-    if isinstance(values, (Tensor, np.ndarray)):
-        values = values.tolist()
-    if isinstance(values, (Mapping, set, frozenset, str, bytes)) or not isinstance(values, Iterable):
-        raise TypeError(f"{argument} must be a sequence in the order of updates; got {type_name(values)}")
-    if len(listed := list(values)) != n:
-        raise ValueError(f"{argument} must have one entry for each of the {n} updates; got {len(listed)}")
-    return listed
-
-
-def _sorted_ids(client_ids: Iterable[ClientId] | None, n: int) -> tuple[list[ClientId], Sequence[int]]:
-    """The ids in order, ints before strings, and the place at which each arrived."""
-    if client_ids is None:
-        return list(range(n)), range(n)
-    ids = _per_client(client_ids, n, "client_ids")
-    if not {int, str}.issuperset(map(type, ids)):
-        ids = list(map(_plain_id, ids))
-    if len(set(ids)) < n:
-        raise ValueError(f"client_ids must differ; {Counter(ids).most_common(1)[0][0]!r} is repeated")
-    order = sorted(range(n), key=lambda place: (type(ids[place]) is str, ids[place]))
-    return [ids[place] for place in order], order
-
-
-def _plain_id(id_: object) -> ClientId:
-    if isinstance(id_, str):
-        return str(id_)
-    if isinstance(id_, Integral) and not isinstance(id_, bool):
-        return int(id_)
-    raise TypeError(f"client_ids must be ints or strings; got {id_!r}")
-
-
-def _names(names: Iterable[Name], argument: str) -> tuple[Name, ...]:
-    if isinstance(names, (str, int)):
-        raise TypeError(f"{argument} must be a list of names; got {names!r}")
-    return tuple(names)
+    ids = [id_ for id_ in call.ids if id_ not in rejected]
+    sent = dict(zip(ids, batch.tensors, strict=True))
+    rejected.update((ids[row], reason) for row, reason in _bad_values(batch, roles, variances))
+    if len(rejected := _agree(call, rejected)) == len(clients):
+        raise TooFewClientsError("updates hold no valid client", rejected)
+    if len(rejected) > len(faults):
+        rows = [row for row, id_ in enumerate(ids) if id_ not in rejected]
+        batch, ids = batch.rows(rows), [ids[row] for row in rows]
+    matrix = _float_matrix(batch, roles).using(**call.placement)
+    return Cohort(
+        matrix,
+        ids,
+        rejected,
+        call.num_examples,
+        call.whole_weights,
+        structure,
+        style,
+        roles,
+        global_tensors,
+        sent,
+        variances,
+    )
 
 
 def _pick(clients: Sequence[Sequence[Tensor]], places: Sequence[int]) -> Sequence[Sequence[Tensor]]:
@@ -176,31 +159,28 @@ def _float_matrix(batch: Batch, roles: Roles) -> Matrix:
     return Matrix.from_clients(_pick(batch.tensors, roles.floats), batch.addresses[:, list(roles.floats)])
 
 
-def _bad_values(cohort: Cohort, batch: Batch) -> dict[ClientId, str]:
+def _bad_values(batch: Batch, roles: Roles, variances: Variances | None) -> Iterator[tuple[int, str]]:
     """Faults that the rule's own pass would miss: a negative variance, or NaN in a tied tensor's copy."""
-    reasons, matrix = {}, cohort.matrix
-    if (
-        cohort.roles.variances
-        and (variances := cohort.variances(list(map(matrix.tensors, range(matrix.n))))) is not None
-    ):
-        for row in (variances < 0).any(1).nonzero().flatten().tolist():
-            reasons[cohort.ids[row]] = "has a negative running_var"
+    negative = [] if variances is None else variances.negative_in(batch.tensors)
+    # If most clients do it, as when they add noise to every tensor, only the aggregate's sign matters.
+    if 2 * len(negative) <= len(batch.tensors):
+        yield from ((row, "has a negative running_var") for row in negative)
     unshared = [
         copy
-        for copy, original in cohort.roles.ties
+        for copy, original in roles.ties
         if batch.form.structure.dtypes[copy].is_floating_point
         and (batch.addresses[:, copy] != batch.addresses[:, original]).any()
     ]
     if unshared:
-        for row in non_finite_rows(Matrix.from_clients(_pick(batch.tensors, unshared))):
-            reasons[cohort.ids[row]] = NOT_FINITE
-    return reasons
+        copies = Matrix.from_clients(_pick(batch.tensors, unshared))
+        yield from ((row, NOT_FINITE) for row in non_finite_rows(copies))
 
 
-def _agree(group: Any, ids: list[ClientId], rejected: dict[ClientId, str]) -> dict[ClientId, str]:
-    """Drop a client on every rank if any rank must."""
+def _agree(call: _Call, rejected: dict[ClientId, str]) -> dict[ClientId, str]:
+    """Drop a client on every rank if any rank must. The reasons come back in the order of the ids."""
+    ids, group = call.ids, call.placement.get("group")
     if group is None:
-        return rejected
+        return rejected and {id_: rejected[id_] for id_ in ids if id_ in rejected}
     shards = Shards(group)
     rosters = shards.gather(torch.tensor([len(ids), zlib.crc32(ascii(ids).encode())]))
     if (rosters != rosters[0]).any():

@@ -19,8 +19,8 @@ class Roles(NamedTuple):
     floats: tuple[int, ...]  # places of the tensors that make up the matrix
     counters: tuple[int, ...]
     ties: Ties
-    buffers: tuple[int, ...]  # these two index `floats`
     variances: tuple[int, ...]
+    buffers: tuple[int, ...]  # unlike the others, positions among `floats`, as the matrix counts them
 
 
 @lru_cache(maxsize=16)
@@ -48,7 +48,9 @@ def assign_roles(
             for index, place in enumerate(floats)
             if place in named or endings[index] in RUNNING_STATISTICS
         ),
-        variances=tuple(index for index, ending in enumerate(endings) if ending == "running_var"),
+        variances=tuple(
+            place for place, ending in zip(floats, endings, strict=True) if ending == "running_var"
+        ),
     )
 
 

@@ -97,6 +97,9 @@ class Batch(NamedTuple):
         tensors = [list(map(as_tensor, arrays)) for arrays in updates]
         return cls(form, tensors, _addresses(list(chain.from_iterable(tensors)), len(tensors)))
 
+    def rows(self, rows: list[int]) -> "Batch":
+        return Batch(self.form, [self.tensors[row] for row in rows], self.addresses[rows])
+
 
 def describe(update: Any) -> tuple[Form, list[Any]]:
     """The form of one update and its arrays. Raises `Malformed`, and nothing else."""
