@@ -2,9 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from itertools import chain
-from math import prod
-from operator import attrgetter
+from itertools import chain, cycle
+from operator import attrgetter, eq, itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -135,37 +134,37 @@ def batch_if_alike(updates: Sequence[Any]) -> Batch | None:
     try:
         if type(first) not in TORCH_TYPES and len(set(map(len, updates))) > 1:
             return None
-        nesting, container, keys, names, _ = _open(first)
+        nesting, container, keys, names, own = _open(first)
         if not keys:
             rows = updates if container else [[tensor] for tensor in updates]
-        elif list(map(tuple, updates)) == [keys] * n:
-            rows = [list(map(update.__getitem__, names)) for update in updates]
+        elif len(keys) > 1 and all(tuple(update) == keys for update in updates[1 : n // 2 + 1]):
+            rows = list(map(itemgetter(*names), updates))  # a majority settles the order of the keys
+        elif len(keys) == 1:
+            rows = [[update[keys[0]]] for update in updates]
         else:
             return None
         tensors = list(chain.from_iterable(rows))
         if not tensors or not TORCH_TYPES.issuperset(map(type, tensors)):
             return None
         # Nested tensors have no shape, and sparse ones no address: both raise.
-        shapes, dtypes = tuple(map(_shape, tensors)), tuple(map(_dtype, tensors))
-        addresses = _addresses(tensors, n)
+        structure = Structure(nesting, names, tuple(map(_shape, own)), tuple(map(_dtype, own)))
+        others, device, addresses = tensors[len(own) :], own[0].device, _addresses(tensors, n)
+        alike = (
+            all(map(eq, map(_shape, others), cycle(structure.shapes)))
+            and tuple(map(_dtype, others)) == structure.dtypes * (n - 1)
+            and READABLE_DTYPES.issuperset(structure.dtypes)
+            and (
+                all(map(_is_cpu, tensors))
+                if device == CPU
+                else set(map(Tensor.get_device, tensors)) == {device.index}
+            )
+            and not any(map(Tensor.is_neg, tensors))
+            and (
+                addresses.all() or not any(tensors[place].numel() for place in np.flatnonzero(addresses == 0))
+            )
+        )
     except Exception:
         return None
-    structure, device = (
-        Structure(nesting, names, shapes[: len(names)], dtypes[: len(names)]),
-        tensors[0].device,
-    )
-    alike = (
-        shapes == structure.shapes * n
-        and dtypes == structure.dtypes * n
-        and READABLE_DTYPES.issuperset(structure.dtypes)
-        and (
-            all(map(_is_cpu, tensors))
-            if device == CPU
-            else set(map(Tensor.get_device, tensors)) == {device.index}
-        )
-        and not any(map(Tensor.is_neg, tensors))
-        and (addresses.all() or not any(prod(shapes[place]) for place in np.flatnonzero(addresses == 0)))
-    )
     return Batch(Form(structure, Style(container, keys, False), device), rows, addresses) if alike else None
 
 
