@@ -97,6 +97,21 @@ DIMKRUM_INLINE Vec<Work> load_first(const Stored* from, int64_t count) {
 template <class Work, class Stored>
 DIMKRUM_INLINE Work load_one(const Stored* from) { return load_exact<1>(from)[0]; }
 
+template <class V>
+DIMKRUM_INLINE V square_root(V values) {
+  constexpr bool kWide = sizeof(values[0]) == 8;
+#if defined(__AVX512F__)
+  if constexpr (kWide) return _mm512_maskz_sqrt_pd(0xff, values);
+  else return _mm512_maskz_sqrt_ps(0xffff, values);
+#elif defined(__AVX2__)
+  if constexpr (kWide) return _mm256_sqrt_pd(values);
+  else return _mm256_sqrt_ps(values);
+#else
+  for (int lane = 0; lane < (kWide ? 2 : 4); ++lane) values[lane] = __builtin_sqrt(values[lane]);
+  return values;
+#endif
+}
+
 // Bit i is set where lane i of the integer vector `a` exceeds that of `b`, as signed numbers.
 template <class V>
 DIMKRUM_INLINE uint32_t greater_bits(V a, V b) {

@@ -1,5 +1,6 @@
 """What the kernels of every back end are told."""
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -40,11 +41,11 @@ class Terms(NamedTuple):
     weights: np.ndarray  # float64
 
     @classmethod
-    def of(cls, weights: np.ndarray, n: int) -> Self:
-        """From the weights of one sum, (n,), or of several, (sums, n)."""
-        if weights.shape[-1:] != (n,) or not np.isfinite(weights).all():
+    def of(cls, weights: np.ndarray, n: int, several: bool = False) -> Self:
+        """From the weights of one sum, (n,), or of `several`, (sums, n)."""
+        if weights.ndim != 1 + several or weights.shape[-1] != n or not np.isfinite(weights).all():
             raise ValueError(f"weights must be finite, one for each of the {n} rows; got {weights}")
-        if weights.ndim == 1:
+        if not several:
             (rows,) = weights.nonzero()
             return cls(np.array((0, len(rows))), rows, weights[rows])
         sums, rows = weights.nonzero()
@@ -67,3 +68,8 @@ class Cutoffs(NamedTuple):
 
     residual: float  # a standardised residual above this, times sqrt(2 / n), loses confidence
     confidence: float  # a value with less confidence is replaced by its fit
+
+
+def float_bits(value: float) -> int:
+    """A float64 as an int, which is how it reaches a kernel unrounded."""
+    return int.from_bytes(struct.pack("<d", value), "little", signed=True)

@@ -19,8 +19,8 @@ MAX_SQUARED_NORM = 1e300
 
 _MODULES = {
     "reference": "dimkrum.ops.columns.reference",
-    "cpu": "dimkrum.ops.columns.reference",
-    "triton": "dimkrum.ops.columns.reference",
+    "cpu": "dimkrum.ops.columns.cpu",
+    "triton": "dimkrum.ops.triton.columns",
 }
 
 
@@ -41,7 +41,7 @@ class NonFiniteRows(ValueError):
 @cache
 def kernels_for(backend: str, device: torch.device) -> ModuleType:
     # "cuda" names the top-K kernels; beside them, the other primitives run on Triton.
-    return import_module(_MODULES["reference" if backend == "auto" else backends.choose(backend, device)])
+    return import_module(_MODULES[backends.choose("triton" if backend == "cuda" else backend, device)])
 
 
 def add_up(matrix: Matrix, shape: tuple[int, ...], kernel: Callable[[Block], Tensor]) -> np.ndarray:

@@ -31,6 +31,10 @@ def weighted_sums(
         _store(sums, torch.atleast_2d(out)[:, place], sums, alarm)
 
 
+def dense_sums(matrix: Matrix, block: Block, weights: np.ndarray, out: Tensor, alarm: Tensor | None) -> None:
+    weighted_sums(matrix, block, Terms.of(weights, matrix.n, several=True), None, out, alarm)
+
+
 def distances_to_sum(matrix: Matrix, block: Block, terms: Terms) -> Tensor:
     total = torch.zeros(matrix.n, dtype=torch.float64, device=block.device)
     for _, values in _pieces(matrix, block):
@@ -90,8 +94,8 @@ def philox(counter: tuple[np.ndarray, ...], key: int) -> tuple[np.ndarray, ...]:
 
 
 def standard_normal(seed: int, columns: np.ndarray) -> np.ndarray:
-    """Each column's draw, by Box-Muller. A counter's four draws lie 16 columns apart, which suits SIMD."""
-    counter, draw = (columns // 64 * 16 + columns % 16).astype(np.uint64), columns // 16 % 4
+    """Each column's draw, by Box-Muller. A counter's four draws lie 32 columns apart, which suits SIMD."""
+    counter, draw = (columns // 128 * 32 + columns % 32).astype(np.uint64), columns // 32 % 4
     zero = np.zeros_like(counter)
     a, b, c, d = philox((counter & _WORD, counter >> 32, zero, zero), seed)
     uniform = ((np.where(draw < 2, a, c) >> 1) | 1).astype(np.float32).astype(np.float64) / 2**31

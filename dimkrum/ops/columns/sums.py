@@ -1,7 +1,7 @@
 """Weighted sums of rows, with or without noise.
 
-Each column is summed in float64, rounded, and held within the finite range of its dtype. Rows with
-weight 0 are not read. `check=False` is for rows known to be finite, and saves waiting for a GPU.
+Each column is summed in float64, rounded, and held within the finite range of its dtype. A single
+sum skips the rows with weight 0. `check=False` is for rows known to be finite, and saves waiting for a GPU.
 """
 
 from collections.abc import Sequence
@@ -51,9 +51,19 @@ def mean(
 
 def mix(matrix: Matrix, weights: ArrayLike, *, check: bool = True, backend: str = "auto") -> Matrix:
     """The new matrix `weights @ matrix`, for (m, n) weights, with the layout and settings of `matrix`."""
-    terms = Terms.of(np.atleast_2d(np.asarray(weights, np.float64)), matrix.n)
-    count = len(terms.bounds) - 1
-    return matrix.of_vectors(_sums(matrix, terms, None, backend, check, False, count), count)
+    factors = np.ascontiguousarray(weights, np.float64)
+    terms, count = Terms.of(factors, matrix.n, several=True), len(factors)
+    if len(terms.rows) <= max(matrix.n, factors.size // 6):  # a sparse term costs about six dense ones
+        return matrix.of_vectors(_sums(matrix, terms, None, backend, check, False, count), count)
+    kernels = kernels_for(backend, matrix.device)
+    vectors = map_checked(
+        matrix,
+        backend,
+        lambda block, out, alarm: kernels.dense_sums(matrix, block, factors, out, alarm),
+        check=check,
+        rows=count,
+    )
+    return matrix.of_vectors(vectors, count)
 
 
 def _sums(

@@ -38,5 +38,5 @@ def find_segment(table, segments, column):
 @triton.jit
 def origin_of(table, segments, n, segment, client, STORED: tl.constexpr):
     """Where a client's column 0 would be if the segment reached back that far."""
-    address = tl.load(table + segments + 1 + segment.to(tl.int64) * n + client)
+    address = tl.load(table + segments + 1 + tl.cast(segment, tl.int64) * n + client)
     return pointer_to(address, STORED) - tl.load(table + segment)

@@ -1,0 +1,57 @@
+// The CPU kernels behind dimkrum/ops/columns, where reference.py defines each result.
+// Those that return a bool say whether all that they read was finite.
+#pragma once
+
+#include "common/block.h"
+
+namespace dimkrum::columns {
+
+struct Limits {
+  int64_t num_threads, scratch_bytes;
+};
+
+// Vectors of the block's width, `stride` values apart.
+struct Output {
+  char* values;
+  Dtype dtype;
+  int64_t stride;
+};
+
+// Sum s adds the terms from bounds[s] to bounds[s + 1]: each a row times a weight.
+struct Terms {
+  int64_t num_sums;
+  const int64_t *bounds, *rows;
+  const double* weights;
+};
+
+struct Noise {
+  double scale;  // 0 for none
+  uint64_t seed;
+  int64_t adaptive;
+  const bool* reaches;  // for each segment, or null for all
+};
+
+struct Window {
+  int64_t first;  // -1 for the values nearest the median
+  int64_t count;
+};
+
+struct Cutoffs {
+  double residual, confidence;
+};
+
+// The address of float64 values that the caller owns.
+struct Doubles {
+  double* values;
+};
+
+bool weighted_sums(Block block, Limits limits, Terms terms, Noise noise, Output out);
+bool dense_sums(Block block, Limits limits, Doubles weights, int64_t num_sums, Output out);
+void distances_to_sum(Block block, Limits limits, Terms terms, Doubles sums);
+// `origin` is -1 for none. `wide` multiplies in float64.
+void pair_sums(Block block, Limits limits, bool wide, bool products, int64_t origin, Doubles sums);
+bool window_mean(Block block, Limits limits, Window window, Output out);
+void residual_confidence(Block block, Limits limits, Cutoffs cutoffs, Doubles sums);
+bool corrected_sum(Block block, Limits limits, Doubles weights, Cutoffs cutoffs, Output out);
+
+}  // namespace dimkrum::columns

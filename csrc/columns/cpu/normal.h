@@ -1,0 +1,96 @@
+// Standard normal draws that depend only on a seed and a column: Philox4x32-10, then Box-Muller.
+// standard_normal() in dimkrum/ops/columns/reference.py defines them.
+#pragma once
+
+#include "columns/cpu/vectors.h"
+
+namespace dimkrum::columns {
+
+constexpr int kDrawGroup = 128;  // columns that share 32 counters
+
+namespace normal {
+
+using Words = Vec<uint32_t>;
+using Ints = Vec<int32_t>;
+using Floats = Vec<float>;
+using Pairs = Vec<uint64_t>;
+
+// The 64-bit products of the lanes' low words with `factor`.
+DIMKRUM_INLINE Pairs multiply_low(Pairs words, uint32_t factor) {
+#if defined(__AVX512F__)
+  return Pairs(_mm512_maskz_mul_epu32(0xff, __m512i(words), _mm512_set1_epi64(factor)));
+#elif defined(__AVX2__)
+  return Pairs(_mm256_mul_epu32(__m256i(words), _mm256_set1_epi64x(factor)));
+#elif defined(__SSE2__)
+  return Pairs(_mm_mul_epu32(__m128i(words), _mm_set1_epi64x(factor)));
+#else
+  return (words & 0xffffffff) * factor;
+#endif
+}
+
+// One counter in each lane. Only the low word of a lane counts; the high word is never cleared.
+struct Philox {
+  Pairs a, b, c = {}, d = {};
+
+  DIMKRUM_INLINE explicit Philox(Pairs counters) : a(counters), b(counters >> 32) {}
+
+  DIMKRUM_INLINE void round(uint64_t low_key, uint64_t high_key) {
+    const Pairs first = multiply_low(a, 0xD2511F53), second = multiply_low(c, 0xCD9E8D57);
+    a = second >> 32 ^ b ^ low_key, b = second;
+    c = first >> 32 ^ d ^ high_key, d = first;
+  }
+};
+
+DIMKRUM_INLINE Words interleave(Pairs even, Pairs odd) { return Words((even & 0xffffffff) | odd << 32); }
+
+// sqrt(-2 ln u), for u in (0, 1].
+DIMKRUM_INLINE Floats radius(Words random) {
+  const Ints bits = Ints(__builtin_convertvector(Ints(random >> 1 | 1), Floats));
+  const Ints exponent = (bits - 0x3f3504f3) >> 23;  // leaves a mantissa from sqrt(1/2) to sqrt(2)
+  const Floats mantissa = Floats(bits - (exponent << 23));
+  const Floats s = (mantissa - 1) / (mantissa + 1), s2 = s * s;
+  const Floats half_log = s * (1 + s2 * (1.f / 3 + s2 * (1.f / 5 + s2 * (1.f / 7 + s2 * (1.f / 9)))));
+  return square_root(__builtin_convertvector(31 - exponent, Floats) * 1.38629436f - 4 * half_log);
+}
+
+// The cosine of phase / 2^32 turns, as Taylor's series for the sine of the complementary angle.
+DIMKRUM_INLINE Floats cosine(Words phase) {
+  const Floats x = 1.57079633f - absolute(__builtin_convertvector(Ints(phase), Floats)) * (3.14159265f * 0x1p-31f);
+  const Floats x2 = x * x;
+  return x * (1 + x2 * (-1.f / 6 + x2 * (1.f / 120 + x2 * (-1.f / 5040 + x2 * (1.f / 362880 - x2 * (1.f / 39916800))))));
+}
+
+DIMKRUM_INLINE void box_muller(Words first, Words second, float* draws) {
+  const Floats length = radius(first);
+  simd::store_bytes(draws, length * cosine(second));
+  simd::store_bytes(draws + kDrawGroup / 4, length * cosine(second - (1u << 30)));
+}
+
+}  // namespace normal
+
+// Draws whole groups into `buffer` until columns [first, first + count) are covered, and returns the draw
+// of `first`. The buffer holds count + 2 * kDrawGroup values.
+inline const float* draw_normal(uint64_t seed, int64_t first, int64_t count, float* buffer) {
+  using namespace normal;
+  constexpr int kCounters = kDrawGroup / 4;
+  Pairs evens;
+  for (int lane = 0; lane < kLanes<uint64_t>; ++lane) evens[lane] = 2 * lane;
+  float* draws = buffer;
+  for (int64_t group = first / kDrawGroup; group * kDrawGroup < first + count; ++group, draws += kDrawGroup) {
+    for (int lane = 0; lane < kCounters; lane += kLanes<float>) {
+      const Pairs counters = evens + uint64_t(group * kCounters + lane);
+      Philox even(counters), odd(counters + 1);
+#pragma GCC unroll 10
+      for (uint64_t round = 0; round < 10; ++round) {
+        const uint64_t low_key = seed + round * 0x9E3779B9, high_key = (seed >> 32) + round * 0xBB67AE85;
+        even.round(low_key, high_key);
+        odd.round(low_key, high_key);
+      }
+      box_muller(interleave(even.a, odd.a), interleave(even.b, odd.b), draws + lane);
+      box_muller(interleave(even.c, odd.c), interleave(even.d, odd.d), draws + lane + 2 * kCounters);
+    }
+  }
+  return buffer + first % kDrawGroup;
+}
+
+}  // namespace dimkrum::columns

@@ -1,0 +1,69 @@
+// The mean of a window of each sorted column, in one pass over memory.
+#include "columns/cpu/output.h"
+#include "columns/cpu/panel.h"
+#include "columns/cpu/sorter.h"
+
+namespace dimkrum::columns {
+namespace {
+
+// `sorted` points at some lanes of the first of n sorted vectors.
+template <class Work>
+DIMKRUM_INLINE Wide mean_of(const Work* sorted, int64_t n, Window window, double share) {
+  const auto at = [sorted](int64_t rank) { return simd::load<double>(sorted + rank * kLanes<Work>); };
+  Wide mean = {};
+  if (window.first >= 0) {
+    for (int64_t rank = window.first; rank < window.first + window.count; ++rank) mean += share * at(rank);
+    return mean;
+  }
+  // A window holds one rank of each remainder modulo its length: the one whose value is nearest the median.
+  const Wide median = median_of(sorted, n);
+  for (int64_t remainder = 0; remainder < window.count; ++remainder) {
+    Wide nearest = at(remainder);
+    for (int64_t rank = remainder + window.count; rank < n; rank += window.count)
+      nearest = at(rank) - median < median - nearest ? at(rank) : nearest;
+    mean += share * nearest;
+  }
+  return mean;
+}
+
+template <class Work>
+struct Buffers {
+  Panel<Work> panel;
+  Vec<Work>* sorted;
+  Wide* means;
+};
+
+template <class Work>
+bool run_in(const Block& block, Limits limits, Window window, Output out) {
+  constexpr int kParts = kLanes<Work> / kLanes<double>;
+  const int64_t n = block.num_clients, num_vectors = panel_vectors(n, limits);
+  const Sorter<Work> sorter(n);
+  const auto allocate = [&](Arena& arena) {
+    return Buffers<Work>{{arena, n, num_vectors}, arena.take<Vec<Work>>(n), arena.take<Wide>(num_vectors * kParts)};
+  };
+  return map_spans(block, limits, 2 * n, allocate, [&, window](Buffers<Work>& buffers, int64_t first, int64_t last) {
+    auto [panel, sorted, means] = buffers;
+    const double share = 1.0 / window.count;
+    bool finite = true;
+    for (; first < last; first += panel.width()) {
+      const int64_t count = min_of(panel.width(), last - first);
+      finite &= panel.template fill<true>(block, first, first + count, 0, n);
+      for (int64_t index = 0; index * kLanes<Work> < count; ++index) {
+        sorter.sort(panel.row(0) + index, panel.stride(), sorted);
+        for (int part = 0; part < kParts; ++part)
+          means[index * kParts + part] = mean_of(reinterpret_cast<const Work*>(sorted) + part * kLanes<double>, n, window, share);
+      }
+      write_results(out, first - block.start, means, count);
+    }
+    return finite;
+  });
+}
+
+}  // namespace
+
+bool window_mean(Block block, Limits limits, Window window, Output out) {
+  expect_writes(out, block.stop - block.start);
+  return (block.dtype == Dtype::kFloat64 ? run_in<double> : run_in<float>)(block, limits, window, out);
+}
+
+}  // namespace dimkrum::columns

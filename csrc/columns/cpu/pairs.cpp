@@ -1,0 +1,156 @@
+// Squared distances or inner products of all pairs. Rows come in groups, and a task is two groups over one
+// span of columns. Each 4 x 4 tile of pairs is summed in registers over a panel, then added up in float64.
+// Every pair goes through the same operations in the same order, so equal rows give equal sums.
+#include <utility>
+
+#include "columns/cpu/panel.h"
+
+namespace dimkrum::columns {
+namespace {
+
+constexpr int kSide = 4, kTilePairs = kSide * kSide;
+constexpr int kRowsAtOnce = simd::kBytes == 64 ? 4 : 2;  // narrower machines have 16 registers
+constexpr int64_t kGroup = 64;
+constexpr int64_t kPanelVectors = 32;  // also the most terms in a float32 sum
+
+// The sums of neighbouring lanes: those of `a`, then those of `b`.
+template <class V, size_t... Lane>
+DIMKRUM_INLINE V add_neighbours(V a, V b, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, 2 * Lane...) + __builtin_shufflevector(a, b, (2 * Lane + 1)...);
+#else
+  const decltype(a < b) evens = {2 * Lane...};
+  return __builtin_shuffle(a, b, evens) + __builtin_shuffle(a, b, evens + 1);
+#endif
+}
+
+// For as many vectors as there are lanes: lane i is the sum of vector i.
+template <class Work, int kCount = kLanes<Work>>
+DIMKRUM_INLINE Vec<Work> sum_each(const Vec<Work>* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    return add_neighbours(sum_each<Work, kCount / 2>(vectors), sum_each<Work, kCount / 2>(vectors + kCount / 2),
+                          std::make_index_sequence<kLanes<Work>>());
+  }
+}
+
+// Adds to the sums of rows kFirst... of a tile. On the diagonal, pairs below it are left out.
+template <class Work, bool kProducts, bool kDiagonal, int kFirst = 0>
+void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors, double* sums) {
+  constexpr int64_t kStride = kPanelVectors + 1;
+  Vec<Work> lanes[kRowsAtOnce * kSide] = {};
+  for (int64_t index = 0; index < num_vectors; ++index) {
+#pragma GCC unroll 16
+    for (int pair = 0; pair < kRowsAtOnce * kSide; ++pair) {
+      const int i = kFirst + pair % kRowsAtOnce, j = pair / kRowsAtOnce;
+      if (kDiagonal && j < i + !kProducts) continue;
+      const Vec<Work> a = left[i * kStride + index], b = (kDiagonal ? left : right)[j * kStride + index];
+      lanes[(i - kFirst) * kSide + j] += kProducts ? a * b : (a - b) * (a - b);
+    }
+  }
+#pragma GCC unroll 4
+  for (int pair = 0; pair < kRowsAtOnce * kSide; pair += kLanes<Work>) {
+    using Totals = Vec<double, kLanes<Work>>;
+    double* to = sums + kFirst * kSide + pair;
+    const Totals totals = simd::load_bytes<Totals>(to) + __builtin_convertvector(sum_each<Work>(lanes + pair), Totals);
+    memcpy(to, &totals, sizeof totals);
+  }
+  if constexpr (kFirst + kRowsAtOnce < kSide)
+    add_tile<Work, kProducts, kDiagonal, kFirst + kRowsAtOnce>(left, right, num_vectors, sums);
+}
+
+struct Group {
+  int64_t first_row, num_rows;
+
+  Group(int64_t first, int64_t n) : first_row(first), num_rows(min_of(kGroup, n - first)) {}
+  int64_t num_tiles() const { return ceil_div<int64_t>(num_rows, kSide); }
+};
+
+template <class Work, bool kProducts>
+class PairSums {
+ public:
+  PairSums(const Block& block, int64_t origin)
+      : block_(block), origin_(origin), n_(block.num_clients), side_tiles_(Group(0, n_).num_tiles()) {
+    for (int64_t i = 0; i < n_; i += kGroup)
+      for (int64_t j = i; j < n_; j += kGroup) groups_.emplace_back(Group(i, n_), Group(j, n_));
+  }
+
+  void run(Limits limits, double* totals) const {
+    const int64_t num_pairs = groups_.size(), task_sums = side_tiles_ * side_tiles_ * kTilePairs;
+    const int64_t most_tasks = min_of(Spans::kMost, limits.scratch_bytes / 2 / (task_sums * 8));
+    const Spans spans(block_, n_ + n_ * n_ / 16, most_tasks / num_pairs);
+    std::vector<double> sums(spans.count() * num_pairs * task_sums);
+    const auto allocate = [&](Arena& arena) { return Panel<Work>(arena, origin_place() + 1, kPanelVectors); };
+    run_tasks(limits, spans.count() * num_pairs, allocate, [&](Panel<Work>& panel, int64_t task) {
+      const auto [left, right] = groups_[task % num_pairs];
+      add_span(panel, left, right, spans.first(task / num_pairs), spans.last(task / num_pairs), &sums[task * task_sums]);
+      return true;
+    });
+    std::fill_n(totals, n_ * n_, 0.0);
+    for (int64_t task = 0; task < spans.count() * num_pairs; ++task) {
+      const auto [left, right] = groups_[task % num_pairs];
+      add_to_totals(left, right, &sums[task * task_sums], totals);
+    }
+  }
+
+ private:
+  int64_t origin_place() const { return side_tiles_ * kSide * (n_ > kGroup ? 2 : 1); }
+
+  void add_span(Panel<Work>& panel, Group left, Group right, int64_t first, int64_t last, double* sums) const {
+    const bool same = left.first_row == right.first_row;
+    const int64_t right_place = same ? 0 : kGroup;
+    std::fill(panel.row(right_place + right.num_rows), panel.row(right_place + right.num_tiles() * kSide), Vec<Work>{});
+    for (; first < last; first += panel.width()) {
+      const int64_t end = min_of(last, first + panel.width()), num_vectors = ceil_div<int64_t>(end - first, kLanes<Work>);
+      if (origin_ >= 0) panel.template fill<false>(block_, first, end, origin_, 1, origin_place());
+      fill(panel, left, 0, first, end);
+      if (!same) fill(panel, right, right_place, first, end);
+      for (int64_t i = 0; i < left.num_tiles(); ++i) {
+        for (int64_t j = same ? i : 0; j < right.num_tiles(); ++j) {
+          const auto add = same && i == j ? add_tile<Work, kProducts, true> : add_tile<Work, kProducts, false>;
+          add(panel.row(i * kSide), panel.row(right_place + j * kSide), num_vectors, sums + (i * side_tiles_ + j) * kTilePairs);
+        }
+      }
+    }
+  }
+
+  void fill(Panel<Work>& panel, Group group, int64_t place, int64_t first, int64_t last) const {
+    panel.template fill<false>(block_, first, last, group.first_row, group.num_rows, place);
+    if (origin_ < 0) return;
+    const Vec<Work>* origin = panel.row(origin_place());
+    for (int64_t i = 0; i < group.num_rows; ++i) {
+      if (group.first_row + i == origin_) continue;
+      Vec<Work>* row = panel.row(place + i);
+      for (int64_t index = 0; index * kLanes<Work> < last - first; ++index) row[index] -= origin[index];
+    }
+  }
+
+  void add_to_totals(Group left, Group right, const double* sums, double* totals) const {
+    for (int64_t i = 0; i < left.num_rows; ++i) {
+      for (int64_t j = left.first_row == right.first_row ? i : 0; j < right.num_rows; ++j) {
+        const int64_t row = left.first_row + i, column = right.first_row + j;
+        const int64_t tile = i / kSide * side_tiles_ + j / kSide;
+        totals[column * n_ + row] = totals[row * n_ + column] += sums[tile * kTilePairs + i % kSide * kSide + j % kSide];
+      }
+    }
+  }
+
+  const Block& block_;
+  const int64_t origin_, n_, side_tiles_;
+  std::vector<std::pair<Group, Group>> groups_;
+};
+
+template <class Work>
+void run_in(const Block& block, Limits limits, bool products, int64_t origin, double* totals) {
+  if (products) PairSums<Work, true>(block, origin).run(limits, totals);
+  else PairSums<Work, false>(block, origin).run(limits, totals);
+}
+
+}  // namespace
+
+void pair_sums(Block block, Limits limits, bool wide, bool products, int64_t origin, Doubles sums) {
+  (wide ? run_in<double> : run_in<float>)(block, limits, products, origin, sums.values);
+}
+
+}  // namespace dimkrum::columns

@@ -1,0 +1,17 @@
+"""The kernels of dimkrum/ops/columns in Triton. Sums across programs are added in a fixed order."""
+
+from dimkrum.ops.triton.columns.mixing import dense_sums
+from dimkrum.ops.triton.columns.order import window_mean
+from dimkrum.ops.triton.columns.pairs import pair_sums
+from dimkrum.ops.triton.columns.residuals import corrected_sum, residual_confidence
+from dimkrum.ops.triton.columns.sums import distances_to_sum, weighted_sums
+
+__all__ = [
+    "corrected_sum",
+    "dense_sums",
+    "distances_to_sum",
+    "pair_sums",
+    "residual_confidence",
+    "weighted_sums",
+    "window_mean",
+]

@@ -1,0 +1,65 @@
+"""The host side that all column kernels share."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dimkrum.ops.block import Block
+from dimkrum.ops.layout import FLOAT_DTYPES
+from dimkrum.ops.triton.addressing import STORED_TYPES
+
+TRITON_TYPES = dict(zip(FLOAT_DTYPES, STORED_TYPES, strict=True))
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def launch(kernel: Any, programs: int, warps: int, block: Block, values: tuple, constants: tuple) -> None:
+    """Run `kernel(table, segments, n, start, stop, *values, STORED, *constants)` on the current stream.
+
+    Only constants select a variant, so later calls go straight to the compiled kernel, past Triton's
+    inspection of the arguments.
+    """
+    index, grid = block.device.index, (programs, 1, 1)
+    if index is not None and index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return launch(kernel, programs, warps, block, values, constants)
+    where = block.table.data_ptr(), block.segments, block.n, block.start, block.stop
+    arguments = *where, *values, TRITON_TYPES[block.dtype], *constants
+    key = kernel.fn, index, warps, block.dtype, constants
+    if compiled := _compiled.get(key):
+        compiled[grid](*arguments)
+    else:
+        _compiled[key] = kernel[grid](*arguments, num_warps=warps)  # None from the interpreter
+
+
+def count_tiles(block: Block, width: int) -> int:
+    """Tiles start at multiples of `width` in the whole model, so the first and last may be partly outside."""
+    return -(-block.stop // width) - block.start // width
+
+
+def count_shares(block: Block, warps: int, pieces: int, share_bytes: int, scratch_bytes: int) -> int:
+    """Into how many shares of `warps` warps to cut `pieces`, when each share keeps sums of its own."""
+    return max(min(-(-_resident_warps(block.device) // warps), pieces, scratch_bytes // 2 // share_bytes), 1)
+
+
+def even_batch(count: int, most: int) -> int:
+    """A batch size up to `most` that leaves the last batch of `count` nearly full."""
+    return -(-count // -(-count // most)) if count else 1
+
+
+def upload(table: np.ndarray, block: Block) -> Tensor:
+    return torch.from_numpy(table).to(block.device, non_blocking=True)
+
+
+def address_of(alarm: Tensor | None) -> int:
+    return 0 if alarm is None else alarm.data_ptr()
+
+
+@cache
+def _resident_warps(device: torch.device) -> int:
+    if device.type == "cpu":  # the interpreter
+        return 8
+    return 64 * torch.cuda.get_device_properties(device).multi_processor_count
