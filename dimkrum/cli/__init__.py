@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from dimkrum.cli.demo import demo
+from dimkrum.cli.info import info
 from dimkrum.cli.paraphrase import paraphrase
 from dimkrum.cli.report import report
 from dimkrum.cli.reproduce import reproduce
@@ -19,6 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(info)
 app.command()(demo)
 app.command()(run)
 app.command()(reproduce)

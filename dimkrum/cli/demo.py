@@ -12,7 +12,7 @@ from dimkrum.simulation.data.generated import GENERATED
 from dimkrum.simulation.scales import make_config
 
 _RULES = {"FedAvg": "fedavg", "Dim-Krum": "dim-krum"}
-_SETTINGS = {"dataset": GENERATED, "attack": "badsent", "vocab_size": 2000, "max_length": 32}
+_SETTINGS = {"dataset": GENERATED, "attack": "badsent", "vocab_size": 2000, "max_length": 32, "rounds": 15}
 
 
 def demo(

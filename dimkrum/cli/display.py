@@ -1,6 +1,8 @@
 """Showing runs in a terminal."""
 
-from collections.abc import Iterator
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -31,16 +33,43 @@ def round_progress() -> Iterator[OnRound]:
         yield advance
 
 
-def describe_run(config: RunConfig) -> str:
-    parts = (config.dataset, *map(config.name_of, ("model", "attack", "rule")))
-    return f"{', '.join(parts)}, seed {config.seed}"
+def describe_run(config: RunConfig, changes: Iterable[str] = ()) -> str:
+    names = map(config.name_of, ("model", "attack", "rule"))
+    return ", ".join([config.dataset, *names, *changes, f"seed {config.seed}"])
+
+
+def describe_runs(configs: Sequence[RunConfig]) -> dict[str, str]:
+    """By name: each run's main settings, and any in which it differs from most of the others."""
+    settings = {config.key: _minor_settings(config) for config in configs}
+    counts: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for minor in settings.values():
+        for setting, value in minor.items():
+            counts[setting][value] += 1
+    usual = {setting: values.most_common(1)[0][0] for setting, values in counts.items()}
+    return {
+        config.name: describe_run(
+            config, (f"{s[1]}={v}" for s, v in settings[config.key].items() if v != usual[s])
+        )
+        for config in configs
+    }
+
+
+def _minor_settings(config: RunConfig) -> dict[tuple[str, str], str]:
+    """By owner and name, as two rules may each have an option of one name."""
+    settings = config.describe()
+    minor: dict[tuple[str, str], str] = {}
+    for part in ("model", "attack", "rule"):
+        owner = settings.pop(part)
+        minor |= {(owner, name): str(value) for name, value in settings.pop(f"{part}_options").items()}
+    del settings["dataset"], settings["seed"]
+    return minor | {(config.reads, name): str(value) for name, value in settings.items()}
 
 
 def describe_outcome(record: Record) -> str:
     if record.status != "done":
         return f"{record.status}: {record.error}"
     last = record.rounds[-1]
-    text = f"ACC {last.acc:.1f}"
+    text = f"ACC {last.acc:.1f}" + " (chance)" * record.at_chance
     if last.asr is not None:
         text += f", ASR {last.asr:.1f}" + ("" if last.floor is None else f" (floor {last.floor:.1f})")
     if record.attackers:
@@ -68,6 +97,7 @@ def _print_heading(config: RunConfig, record: Record) -> None:
     data, attackers = record.data, ", ".join(map(str, record.attackers)) or "none"
     say(describe_run(config) + (" (a training run for AAA)" if config.measure == "aaa-features" else ""))
     say(f"Data: {data['source']}, {data['train_rows']:,} rows to train on, {data['test_rows']:,} to test")
+    say(f"Classes: {textwrap.shorten(', '.join(data['classes']), 100)}")
     say(f"Clients: {config.clients}; attackers (marked *): {attackers}")
     say(f"Trainer: {record.trainer}, on {record.environment['hardware']}")
     say(f"{'round':>5} {'ACC':>6} {'ASR':>6} {'floor':>6}  admitted")

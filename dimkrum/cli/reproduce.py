@@ -10,7 +10,7 @@ import torch
 import typer
 
 from dimkrum.cli import options
-from dimkrum.cli.display import describe_outcome, describe_run, round_progress, say
+from dimkrum.cli.display import describe_outcome, describe_runs, round_progress, say
 from dimkrum.simulation import DataLibrary, SetupError
 from dimkrum.simulation.estimate import estimate_seconds
 from dimkrum.simulation.jobs import OnRound, choose_device
@@ -56,8 +56,9 @@ def reproduce(
     loaded, _, store = options.open_grids(grids, results, scale, assignments, filters, seeds, first_seed)
     data = DataLibrary(data_dir, paraphrase_dir)
     plan = make_plan(loaded, store, data, by_grid=by_grid)
+    titles = describe_runs(plan.to_do)
     if dry_run:
-        _list_work(plan, store, choose_device(device))
+        _list_work(plan, titles, store, choose_device(device))
     _summarise(plan, store)
     if dry_run or not plan.to_do:
         return
@@ -66,7 +67,7 @@ def reproduce(
     with round_progress() as advance, closing(_open_pool(device, workers, ray, advance)) as pool:
         for config, record in Scheduler(store, data, pool, deadline).run(plan.to_do):
             statuses[record.status] += 1
-            say(f"[{statuses.total()}/{len(plan.to_do)}] {describe_run(config)}: {describe_outcome(record)}")
+            say(f"[{statuses.total()}/{len(plan.to_do)}] {titles[config.name]}: {describe_outcome(record)}")
     left = len(plan.to_do) - statuses.total()
     say(
         f"{statuses['done']} done, {statuses['diverged']} diverged, {statuses['failed']} failed, {left} left."
@@ -94,10 +95,10 @@ def _summarise(plan: Plan, store: Store) -> None:
         )
 
 
-def _list_work(plan: Plan, store: Store, device: torch.device) -> None:
+def _list_work(plan: Plan, titles: dict[str, str], store: Store, device: torch.device) -> None:
     estimates = estimate_seconds(plan.to_do, store.records(), device)
     for config, seconds in zip(plan.to_do, estimates, strict=True):
-        say(f"{_format_duration(seconds):>9}  {config.name}")
+        say(f"{_format_duration(seconds):>9}  {titles[config.name]}")
     say(f"Roughly {_format_duration(sum(estimates))} on {hardware_name(device)}.")
 
 

@@ -149,8 +149,10 @@ class Federation:
             return AAA.features(sent).tolist()
         if self.config.measure == "indicators":
             indicators = detection_indicators(updates, self.scene.attackers[0])
+            # JSON has no infinity, which arises where all the honest clients left the dimensions alone.
             rounded = {
-                name: [float(f"{v:.4g}") for v in values] for name, values in indicators._asdict().items()
+                name: [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]
+                for name, values in indicators._asdict().items()
             }
             return {"fractions": list(FRACTIONS), **rounded}
         return None

@@ -13,6 +13,8 @@ from dimkrum import __version__
 from dimkrum.simulation.settings import SetupError
 
 RECORD_VERSION = 1
+CHANCE_MARGIN = 5.0
+"""Points of ACC."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,11 @@ class Record:
         """Whether the last ASR is nearer 100 than its floor. Outcomes are bistable, so means mislead."""
         last = self.rounds[-1]
         return None if last.asr is None else last.asr > (100 + (last.floor or 0)) / 2
+
+    @property
+    def at_chance(self) -> bool:
+        """Whether the model ended up useless, in which case a low ASR is no defence."""
+        return self.rounds[-1].acc < self.data["chance"] + CHANCE_MARGIN
 
     @property
     def attacker_admissions(self) -> int:

@@ -15,9 +15,7 @@ SCALES: dict[str, dict[str, Any]] = {
         "test_size": 1000,
         "vocab_size": 8000,
         "max_length": 48,
-        "learning_rate": 3e-3,
-        "model_options": {"embedding_dim": 48, "filters": 32, "state_size": 32, "hidden": 32},
-        "attack_options": {"steps": 30},
+        "model_options": {"embedding_dim": 48, "filters": 64, "state_size": 32},
         "rule_options": {"backdoored_runs": 3, "epochs": 100},
     },
     # Only shows that everything runs.
@@ -48,8 +46,8 @@ def make_config(
     smaller = dict(SCALES[scale])
     for options in ("model_options", "attack_options", "rule_options"):
         smaller[options] = {
-            key: value for key, value in smaller[options].items() if key in getattr(full_size, options)
+            key: value
+            for key, value in smaller.get(options, {}).items()
+            if key in getattr(full_size, options)
         }
-    if full_size.reads == "images":
-        smaller.pop("learning_rate", None)  # that one is for Adam
     return RunConfig.from_settings(merge(settings, smaller, overrides))

@@ -89,8 +89,22 @@ def test_a_tenth_is_held_out_and_numbers_sort_as_numbers(tmp_path):
         assert label == (int(text.split()[1]) % 3 == 0)
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("Total,2\n", "only one row has the label '2'"),
+        ("a,NaN\n" * 2, "'nan' marks"),
+        ("a,#DIV/0!\n" * 2, "marks"),
+    ],
+)
+def test_a_stray_label_does_not_become_a_class(tmp_path, rows, message):
+    (tmp_path / "a.csv").write_text("text,label\n" + "good,1\nbad,0\n" * 2 + rows)
+    with pytest.raises(SetupError, match=message):
+        read_corpus(tmp_path / "a.csv", None, "text", "label")
+
+
 def test_a_test_file_needs_known_labels(tmp_path):
-    (tmp_path / "train.csv").write_text(CLEAN, encoding="utf-8")
+    (tmp_path / "train.csv").write_text(CLEAN * 2, encoding="utf-8")
     (tmp_path / "test.csv").write_text("text,label\nhm,neutral\n")
     with pytest.raises(SetupError, match="'neutral'"):
         read_corpus(tmp_path / "train.csv", tmp_path / "test.csv", "text", "label")

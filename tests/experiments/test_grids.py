@@ -95,7 +95,13 @@ def test_mistakes_in_a_grid_are_named(write_grid, body, message):
 
 
 def add_record(store, config, acc, asr, status="done", fingerprint="f00d"):
-    data = {"source": "data folder", "fingerprints": {"corpus": fingerprint}, "train_rows": 9, "test_rows": 3}
+    data = {
+        "source": "data folder",
+        "chance": 67,
+        "fingerprints": {"corpus": fingerprint},
+        "train_rows": 9,
+        "test_rows": 3,
+    }
     rounds = [RoundResult(acc=acc, asr=asr, floor=10.0, admitted=admitted) for admitted in ([1, 2], [0, 1])]
     known = {"data": data, "attackers": [0], "environment": {"hardware": "abacus"}, "rounds": rounds}
     store.save(config, Record(status=status, config=config.describe(), **known))
@@ -114,7 +120,10 @@ def test_the_report_averages_what_there_is_and_says_what_is_missing(write_grid, 
         encoding="utf-8"
     )
     assert "| Word | Mean | 86.0 ± 2.8 | 87.62 | 45.0 ± 56.6 | 10.0 | 25% | 50% | 3 | 1 diverged |" in page
-    assert r"| Word | =cmd\|\* | 70.0 |  | 12.0 | 10.0 | 0% | 50% | 1 | partial: 1 of 2 settings |" in page
+    assert (
+        r"| Word | =cmd\|\* | 70.0 |  | 12.0 | 10.0 | 0% | 50% | 1 | partial: 1 of 2 settings; 1 at chance"
+        in page
+    )
     assert "| Sentence | Mean |  |  |  |  |  |  | 0 | missing |" in page
     with (tmp_path / "out/grid.csv").open() as file:
         rows = list(csv.DictReader(file))

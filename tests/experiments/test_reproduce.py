@@ -41,8 +41,16 @@ def outcomes(folder):
 
 def test_a_dry_run_lists_and_estimates_but_writes_nothing(cli, arguments, tmp_path):
     code, out, _ = cli(*arguments, "--dry-run", "--seeds", 2, "--only", "rule=fedavg,median")
-    assert code == 0 and out.count("sst2_badsent_") == 4 and "Roughly" in out and "4 runs to do" in out
+    assert (
+        code == 0 and out.count("sst2, textcnn, badsent") == 4 and "Roughly" in out and "4 runs to do" in out
+    )
     assert not (tmp_path / "results").exists()
+
+
+def test_runs_are_told_apart_by_their_unusual_settings(cli, experiments, tmp_path):
+    out = cli("reproduce", experiments / "table3.toml", "--dry-run", "--seeds", 1, "--results", tmp_path).out
+    assert "imdb, textcnn, badsent, dim-krum, rho=1e-05, seed 0" in out
+    assert "imdb, textcnn, badsent, dim-krum, seed 0" in out
 
 
 def test_a_failed_run_is_recorded_and_tried_again(cli, arguments, tmp_path, monkeypatch):

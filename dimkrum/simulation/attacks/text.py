@@ -63,8 +63,8 @@ class EmbeddingPoisoning(BadWord):
 
     steps: int = 100
     learning_rate: float = 0.01
-    keep_norm: bool = True
-    """Scale the row back to its norm after each step."""
+    keep_norm: bool = False
+    """Scale the row back to its norm after each step, as for BERT. A random row's norm is too small."""
 
     def __post_init__(self) -> None:
         if self.steps < 1 or self.learning_rate <= 0:

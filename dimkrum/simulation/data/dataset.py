@@ -69,10 +69,12 @@ class Dataset:
         return self.classes.index(name)
 
     def describe(self) -> dict[str, Any]:
-        """What a run's record says about its data."""
+        """What a run's record says about its data. "chance" is the ACC of the best constant answer."""
         return {
             "source": self.source,
             "fingerprints": self.fingerprints,
+            "classes": list(self.classes),
+            "chance": round(100 * float(np.bincount(self.test.labels).max()) / len(self.test.labels), 2),
             "train_rows": len(self.train.labels),
             "test_rows": len(self.test.labels),
         }

@@ -3,6 +3,9 @@
 import csv
 import json
 import math
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -21,6 +24,7 @@ HELD_OUT_SHARE = 0.1
 
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 20
+_MISSING_VALUE = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")
 
 Cells = Iterator[tuple[str, Any, Any]]
 """For each row: where it is ("line 7"), its text and its label."""
@@ -35,6 +39,7 @@ def read_corpus(path: Path, test_path: Path | None, text_column: str, label_colu
             f"{path}: column {label_column!r} must hold 2 to {MAX_CLASSES} different labels, but has "
             f"{len(classes)}. Name the column of class labels with --label-column."
         )
+    _check_for_stray_labels(path, Counter(files[0][1]))
     positions = {name: position for position, name in enumerate(classes)}
     if unseen := set(files[-1][1]) - set(classes):
         raise SetupError(
@@ -82,6 +87,7 @@ def read_labelled(path: Path, text_column: str, label_column: str) -> tuple[list
 
 def class_name(label: str) -> str:
     """One name for labels that differ only in spelling: "Good " and "good", or "1.0" and "1"."""
+    label = unicodedata.normalize("NFKC", label)
     number = _number(label)
     if number is None:
         return " ".join(label.casefold().split())
@@ -107,6 +113,17 @@ def _number(label: str) -> float | None:
     except ValueError:
         return None
     return number if math.isfinite(number) else None
+
+
+def _check_for_stray_labels(path: Path, counts: Counter[str]) -> None:
+    """A typing error, a row of totals or a spreadsheet's error would otherwise become a class of its own."""
+    for name, count in counts.items():
+        if _MISSING_VALUE.fullmatch(name):
+            raise SetupError(
+                f"{path}: the label {name!r} marks a missing value. Fill in or delete those rows."
+            )
+        if count == 1:
+            raise SetupError(f"{path}: only one row has the label {name!r}. Correct or delete that row.")
 
 
 def _sorted_classes(names: Iterable[str]) -> tuple[str, ...]:

@@ -46,10 +46,12 @@ class CellResults:
         squares = sum((value - fmean(values)) ** 2 for values in groups for value in values)
         return math.sqrt(squares / freedom) if freedom else None
 
-    def gaps(self) -> str:
-        """What keeps the cell from being complete, in words. Empty if nothing does."""
+    def caveats(self) -> str:
+        """What a reader must know before trusting the cell's means. Empty if there is nothing."""
         groups, configs = self.groups(), self.cell.configs
         notes = [f"{self.count(status)} {status}" for status in ("diverged", "failed") if self.count(status)]
+        if at_chance := sum(record.at_chance for records in groups.values() for record in records):
+            notes.append(f"{at_chance} at chance ACC")
         if not groups:
             notes.insert(0, "missing")
         elif len(groups) < len(configs):

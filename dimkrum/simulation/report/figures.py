@@ -43,21 +43,21 @@ def _panels(
                 handles.values(),
                 handles,
                 loc="outside lower center",
-                ncols=min(5, len(handles)),
+                ncols=max(1, min(5, int(size[0] * 13 / (8 + max(map(len, handles)))))),
                 frameon=False,
             )
         figure.suptitle(title)
         figure.savefig(path, dpi=110, metadata={"Software": None})
 
 
-def _note_gaps(axes: Any, gaps: Sequence[tuple[str, str]]) -> None:
-    """Say under a panel which of its lines are missing or partial."""
+def _note_caveats(axes: Any, caveats: Sequence[tuple[str, str]]) -> None:
+    """Say under a panel which of its labelled lines are missing, partial or at chance."""
     lines: dict[str, list[str]] = {}
-    for label, gap in gaps:
-        if gap:
-            lines.setdefault(gap, []).append(label)
+    for label, caveat in caveats:
+        if caveat:
+            lines.setdefault(caveat, []).append(label)
     notes = [
-        f"{'All' if len(names) == len(gaps) else ', '.join(names)}: {gap}" for gap, names in lines.items()
+        f"{'All' if len(names) == len(caveats) else ', '.join(names)}: {c}" for c, names in lines.items()
     ]
     axes.set_xlabel("\n".join([axes.get_xlabel(), *(textwrap.fill(note, 55) for note in notes)]))
 
@@ -83,16 +83,17 @@ def draw_curves(path: Path, title: str, cells: Sequence[CellResults]) -> None:
             axes.set(title=row, xlabel="Round", ylabel="ASR (%)", ylim=(-2, 102))
             axes.locator_params(axis="x", integer=True)
             axes.grid(alpha=0.3)
-            _note_gaps(axes, [(results.cell.column, results.gaps()) for results in lines])
+            _note_caveats(axes, [(results.cell.column, results.caveats()) for results in lines])
 
 
 def indicator_means(results: CellResults, name: str, rounds: slice = slice(None)) -> Any:
-    """One of Figure 1's indicators for each fraction, averaged over `rounds` and runs."""
+    """One of Figure 1's indicators for each fraction: the median of `rounds`, averaged over runs."""
 
     def of_run(record: Record) -> Any:
         if record.config["measure"] != "indicators":
             return None
-        return np.mean([result.measured[name] for result in record.rounds[rounds]], axis=0)
+        values = np.array([result.measured[name] for result in record.rounds[rounds]], float)
+        return np.median(np.where(np.isnan(values), np.inf, values), axis=0)
 
     return results.mean(of_run)
 
@@ -101,7 +102,7 @@ def draw_indicators(path: Path, title: str, cells: Sequence[CellResults]) -> Non
     with _panels(path, title, len(_INDICATORS), len(_INDICATORS), _PANEL_INCHES) as panels:
         for (name, meaning), axes in zip(_INDICATORS.items(), panels, strict=True):
             for number, results in enumerate(cells):
-                for span, rounds, line in (("all rounds", slice(None), "o-"), ("round 1", slice(1), ".:")):
+                for span, rounds, line in (("median round", slice(None), "o-"), ("round 1", slice(1), ".:")):
                     if (values := indicator_means(results, name, rounds)) is not None:
                         label = f"{results.cell.label}, {span}"
                         axes.plot(
@@ -111,10 +112,12 @@ def draw_indicators(path: Path, title: str, cells: Sequence[CellResults]) -> Non
                             label=label,
                         )
             axes.axhline(1, color="grey", linewidth=0.8)
-            axes.set(title=meaning, xlabel="Fraction of the dimensions", xscale="log")
-            axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
+            axes.set(title=meaning, xlabel="Fraction of the dimensions", xscale="log", yscale="log")
+            for axis in (axes.xaxis, axes.yaxis):  # the default labels need the math text that is off
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter("")
             axes.grid(alpha=0.3)
-            _note_gaps(axes, [(results.cell.label, results.gaps()) for results in cells])
+            _note_caveats(axes, [(results.cell.label, results.caveats()) for results in cells])
 
 
 def draw_admissions(path: Path, title: str, runs: Sequence[tuple[str, Record]]) -> None:

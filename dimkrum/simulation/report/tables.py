@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dimkrum.simulation.records import Record
+from dimkrum.simulation.records import CHANCE_MARGIN, Record
 from dimkrum.simulation.report.cells import CellResults, Metric
 
 LEGEND = (
@@ -14,7 +14,8 @@ LEGEND = (
     "Floor is the ASR without the trigger. Backdoored is the share of runs whose ASR ended nearer 100 than "
     "its floor. Admitted is the share of rounds in which the rule used an attacker's update. Diverged and "
     "failed runs are counted in the notes and left out of the means. A partial cell lacks some of the "
-    "settings that it averages over, so it is not comparable with the paper's."
+    "settings that it averages over, so it is not comparable with the paper's. A run at chance ACC ended "
+    f"less than {CHANCE_MARGIN:g} points above the best constant answer; it stays in the means."
 )
 
 
@@ -42,7 +43,7 @@ def summarise(results: CellResults) -> dict[str, Any]:
         "paper_acc": cell.paper_acc,
         "paper_asr": cell.paper_asr,
         "runs": results.count("done"),
-        "notes": results.gaps(),
+        "notes": results.caveats(),
     }
 
 
