@@ -1,6 +1,60 @@
+PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-CONFIGURE := $(BIN)/cmake -G Ninja -S . -DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir)
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
+CONFIGURE := $(BIN)/cmake -G Ninja -S . -DPython_EXECUTABLE=$(BIN)/python \
+	-Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir)
 TARGET ?= all
 
+.PHONY: demo test lint bench sweep sanitize sanitize-cuda native
+
+demo: .venv/package
+	$(BIN)/dimkrum demo
+
+test: .venv/package .venv/tools
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/package .venv/tools
+	$(BIN)/pytest -q benchmarks/test_topk.py $(ARGS)
+
+sweep: .venv/package .venv/tools
+	$(BIN)/pytest -q benchmarks/test_sweep.py $(ARGS)
+
+# The kernels' tests against a copy of the package that is built with ASan and UBSan.
+sanitize: .venv/tools
+	rm -rf build/sanitized && mkdir -p build/sanitized
+	tar c --exclude=_native dimkrum tests pyproject.toml | tar x -C build/sanitized
+	$(CONFIGURE) -B build/sanitize -DDIMKRUM_SANITIZE=ON -DDIMKRUM_OUTPUT=$(CURDIR)/build/sanitized/dimkrum/_native
+	$(BIN)/cmake --build build/sanitize
+	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest -q --capture=sys -k "not triton and not cuda" -m "not slow" \
+		tests/ops tests/test_streaming.py tests/simulation/test_training_fast.py
+
+sanitize-cuda: .venv/package .venv/tools
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=dimkrum \
+		$(BIN)/python -m pytest -q tests/ops/test_topk.py -k cuda || exit; done
+
+# A quick rebuild in place, for one GPU architecture, while working on a kernel.
 native:
 	mkdir -p build; flock build/lock sh -c 'test -f build/native/build.ninja || $(CONFIGURE) -DCMAKE_CUDA_ARCHITECTURES=90 -B build/native; $(BIN)/cmake --build build/native -j2 --target $(TARGET)'
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/package: pyproject.toml requirements-dev.txt $(NATIVE_SOURCES) | .venv/pyvenv.cfg
+	$(PIP) --constraint requirements-dev.txt --editable .
+	touch $@
+
+# CUDA builds of torch bring their own Triton. byzfl, a rival, would pull in another torch.
+.venv/tools: requirements-dev.txt | .venv/pyvenv.cfg
+	$(PIP) --requirement requirements-dev.txt
+	$(PIP) --no-deps byzfl==0.0.11
+	$(BIN)/python -c "import triton" 2>/dev/null || [ "$$(uname)" != Linux ] || $(PIP) triton==3.6.0
+	touch $@

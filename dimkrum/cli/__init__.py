@@ -1,5 +1,6 @@
 """The `dimkrum` command. Each subcommand has a module of its own."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -32,6 +33,8 @@ _USER_ERRORS = (SetupError, MissingExtraError, BackendUnavailableError, OSError)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the terminal's encoding
     try:
         app(arguments, prog_name="dimkrum")
     except _USER_ERRORS as error:

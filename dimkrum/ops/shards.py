@@ -22,10 +22,10 @@ class Shards:
         self.rank = 0 if group is None else dist.get_rank(group)
 
     def sum(self, values: Tensor) -> Tensor:
-        """Replace the contiguous `values` by their sum over the ranks, and return them."""
+        """Replace `values` by their sum over the ranks, and return them."""
         if self.group is not None:
             only_gpu = dist.get_backend(self.group) == "nccl"
-            sent = values.cuda() if only_gpu and not values.is_cuda else values
+            sent = (values.cuda() if only_gpu and not values.is_cuda else values).contiguous()
             dist.all_reduce(sent, group=self.group)
             values.copy_(sent)
         return values

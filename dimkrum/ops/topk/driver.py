@@ -146,8 +146,9 @@ def _sample(batch: Matrix, scratch: Scratch, backend: str) -> None:
 
 def _merge(scratch: Scratch, shards: Shards) -> None:
     """Give every rank the counts, sums and candidates of the whole model."""
-    records, candidates = scratch.records, scratch.candidates
+    records = scratch.records
     counts = shards.gather(records[:, BETWEEN])
+    candidates = scratch.candidates[:, : int(counts.sum(0).max())]
     offsets = counts[: shards.rank].sum(0)
     # Each rank moves its candidates past those of earlier ranks, so that a sum joins them.
     for keys, count, offset in zip(candidates, counts[shards.rank].tolist(), offsets.tolist(), strict=True):
@@ -156,4 +157,4 @@ def _merge(scratch: Scratch, shards: Shards) -> None:
         if offset + count <= len(keys):
             keys[offset : offset + count] = own
     shards.sum(candidates)
-    records[:, ABOVE:] = shards.sum(records[:, ABOVE:].contiguous())
+    shards.sum(records[:, ABOVE:])

@@ -1,0 +1,73 @@
+"""Distances and whole rounds at many shapes. The table puts the worst gap to the floor first."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import cases
+from benchmarks.cases import BERT_D, Case
+from benchmarks.harness import DEVICES, PAPER_D, Target
+
+BASE, BERT, SMALL = Case(), Case(d=BERT_D), Case(d=10_000)
+SWEEP = [
+    *(Case(d=d) for d in (10_000, 100_000, PAPER_D // 10, PAPER_D, 10 * PAPER_D, BERT_D)),
+    *(Case(n=n) for n in (3, 17, 32, 100)),
+    *(Case(n=n, d=d) for n, d in ((100, 10_000), (500, 100_000), (500, 1_000_000), (3, 1_000_000_000))),
+    *(Case(rho=rho) for rho in (1e-5, 1e-4, 1e-2, 0.1, 0.5, 1.0)),
+    *(Case(dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float64)),
+    *(
+        Case(distribution=name)
+        for name in ("real", "sparse", "8-bit", "sign", "duplicated", "one-run", "hostile")
+    ),
+    Case(layout="vectors"),
+    replace(BERT, layout="bert"),
+    replace(BERT, dtype=torch.bfloat16),
+    # Combinations, at sizes that nothing was tuned to.
+    Case(n=7, d=2_345_677, rho=0.03, dtype=torch.float16, distribution="heavy-tailed"),
+    Case(n=23, d=1_300_021, rho=4e-3, dtype=torch.bfloat16, layout="vectors"),
+    Case(n=61, d=3_000_017, rho=0.2, distribution="8-bit"),
+    Case(rho=1.0, distribution="many-magnitudes"),
+]
+RIVAL_GAPS = {"cpu": 6 * PAPER_D, "cuda": 200 * PAPER_D}
+TORCH_GAPS = {"cpu": 2 * PAPER_D, "cuda": 46 * PAPER_D}
+
+
+def target_for(case, backend):
+    target = Target(floor=1.5, rival=4, either=True) if case.d >= 1_000_000 else Target(rival=1)
+    if backend == "cuda" and case == BERT:
+        target = Target(floor=1.3)
+    if backend == "cuda" and case in (Case(n=32), Case(n=100)):
+        target = Target(rival=20)
+    relative = {
+        replace(BERT, layout="bert"): (BERT, 1.3),
+        replace(BERT, dtype=torch.bfloat16): (BERT, 0.75),
+        Case(dtype=torch.bfloat16): (BASE, 0.75),
+        Case(d=10 * PAPER_D): (BASE, 11),
+        BASE: (Case(d=PAPER_D // 10), 11),
+        **{Case(distribution=name): (BASE, 5) for name in ("sign", "one-run", "hostile")},
+    }.get(case)
+    return replace(target, relative=relative and (str(relative[0]), relative[1]))
+
+
+ROWS = [
+    pytest.param(device, case, row, id=f"{device}-{str(case).replace(' ', '_').replace(',', '')}-{row}")
+    for device in DEVICES
+    for case in SWEEP
+    for row in ("read", *cases.BACKENDS[device], "round", *cases.STRONGEST[device], "torch, batched")
+    if device == "cuda" or case.d < 10**9  # the CPU rivals would need over 24 GB
+]
+
+
+@pytest.mark.parametrize(("device", "case", "row"), ROWS)
+def test_sweep(bench, request, device, case, row):
+    x, updates = cases.inputs(request, case, device)
+    if row == "read":
+        cases.time_read(bench, case, x, device)
+        cases.add_arithmetic_floor(bench, case, device)
+    elif row == "round":
+        cases.time_round(bench, case, x, updates, device, Target(seconds=3e-4) if case == SMALL else None)
+    elif row in cases.RIVALS:
+        cases.time_rival(bench, case, x, row, device, (TORCH_GAPS if "torch" in row else RIVAL_GAPS)[device])
+    else:
+        cases.time_backend(bench, case, x, updates, row, device, target_for(case, row))

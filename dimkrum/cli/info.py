@@ -1,0 +1,41 @@
+"""`dimkrum info`: what works on this machine, and why the rest does not."""
+
+import platform
+from importlib.util import find_spec
+
+import torch
+
+import dimkrum
+from dimkrum.cli.display import say
+from dimkrum.ops import backends, native
+
+_EXTRAS = {
+    "files": "safetensors",
+    "experiments": "pyarrow",
+    "hub": "datasets",
+    "paraphrase": "OpenAttack",
+    "ray": "ray",
+    "flower": "flwr",
+    "nvflare": "nvflare",
+}
+
+
+def info() -> None:
+    """Say which back ends work here, and why the others do not."""
+    say(f"dimkrum {dimkrum.__version__}, torch {torch.__version__}, Python {platform.python_version()}")
+    for backend in backends.BACKENDS:
+        reason = backends.why_unavailable(backend)
+        say(f"  {backend:<10} " + (f"no: {reason}" if reason else f"yes: {_describe(backend)}"))
+    for label, wanted in (("installed", True), ("not installed", False)):
+        if names := [extra for extra, module in _EXTRAS.items() if (find_spec(module) is not None) == wanted]:
+            say(f"Extras {label}: {', '.join(names)}")
+
+
+def _describe(backend: str) -> str:
+    if backend == "cpu":
+        return f"{native.simd_levels()[0]}, {torch.get_num_threads()} threads"
+    if backend == "reference":
+        return "plain PyTorch, used only when asked for by name"
+    if backend == "triton" and backends.triton_is_interpreted():
+        return "in its interpreter, since TRITON_INTERPRET is set"
+    return torch.cuda.get_device_name()
