@@ -15,7 +15,8 @@ from dimkrum.ops.triton.topk import scanning, selection
 
 def build(kernel, warps, **constants):
     parameters = inspect.signature(kernel.fn).parameters.values()
-    signature = {p.name: "constexpr" if p.name in constants else f"i{p.annotation.primitive_bitwidth}" for p in parameters}
+    signature = {p.name: f"i{p.annotation.primitive_bitwidth}" for p in parameters if p.name not in constants}
+    signature |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel, signature, constants)
     print(len(triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": warps}).asm["cubin"]))
 
@@ -24,7 +25,8 @@ for stored, key in ((tl.bfloat16, tl.int32), (tl.float64, tl.int64)):
     build(selection.bracket_pairs, 1, KEY=key, BLOCK=256)
     build(selection.select_pairs, 1, KEY=key, BLOCK=256)
     build(scanning.scan_two_sided, 4, STORED=stored, KEY=key, BLOCK=2048, RANGE=16384)
-    build(scanning.scan_one_sided, 1, STORED=stored, KEY=key, SIZE=4, ONE_TILE=key == tl.int32, VALUES=2, LANES=32)
+    tile = {"SIZE": 4, "ONE_TILE": key == tl.int32}
+    build(scanning.scan_one_sided, 1, STORED=stored, KEY=key, VALUES=2, LANES=32, **tile)
 """
 
 

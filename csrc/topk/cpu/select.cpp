@@ -43,7 +43,7 @@ KeyOf<Work> kth_largest(const KeyOf<Work>* keys, int64_t count, int64_t rank, Ke
 template <class Work, class Stored>
 void sample_strata(const Block& block, const Job& job, const Context& context) {
   // Every read misses the cache and most miss the TLB, so a batch of addresses is made first and they overlap.
-  constexpr int kBatch = 32;
+  constexpr int kBatch = 128;
   const int64_t first = job.first_stratum(block), last = job.last_stratum(block);
 #pragma omp parallel for schedule(static) num_threads(threads_for((last - first) * job.num_clients * kSampleCost, context))
   for (int64_t batch = first; batch < last; batch += kBatch) {
@@ -60,8 +60,10 @@ void sample_strata(const Block& block, const Job& job, const Context& context) {
     }
     for (int client = 0; client < job.num_clients; ++client) {
       Work* sample = job.sample_of<Work>(client);
-      for (int i = 0; i < count; ++i)
+      for (int i = 0; i < count; ++i) {
+        if (client + 1 < job.num_clients) __builtin_prefetch(block.values<Stored>(segments[i], client + 1) + offsets[i]);
         sample[slots[i]] = simd::load_one<Work>(block.values<Stored>(segments[i], client) + offsets[i]);
+      }
     }
   }
 }

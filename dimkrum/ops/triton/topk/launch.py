@@ -22,8 +22,8 @@ def sample(block: Words, words: Words, context: Words) -> None:
     first, last = start // plan.stride, plan.samples if stop == plan.d else -(-stop // plan.stride)
     with torch.cuda.device(context[1]):
         sample_strata[-(-(last - first) // SAMPLE_BLOCK), n](
-            table, segments, n, start, stop, job.sample, job.seed, plan.d, plan.samples, plan.stride, plan.groups,
-            first, last, STORED_TYPES[dtype], _key_type(plan), SAMPLE_BLOCK, num_warps=8,
+            table, segments, n, start, stop, job.sample, job.seed, plan.d, plan.samples, plan.stride,
+            plan.groups, first, last, STORED_TYPES[dtype], _key_type(plan), SAMPLE_BLOCK, num_warps=8,
         )  # fmt: skip
 
 

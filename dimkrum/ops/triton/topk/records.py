@@ -27,6 +27,11 @@ def fraction_bits(key):
 
 
 @triton.constexpr_function
+def unit_bits(key):
+    return 1074 if key == tl.int64 else 149
+
+
+@triton.constexpr_function
 def top_key(key):
     return 2 ** (key.primitive_bitwidth - 1) - 1
 
@@ -138,5 +143,5 @@ def mean_of(record, count, KEY: tl.constexpr):
             tl.where(leads, limb, top),
         )
     leading = upper.to(tl.float64) * power_of_two(zero + 2 * LIMB_BITS) + lower.to(tl.float64)
-    scale = (top - 3) * LIMB_BITS - (1074 if KEY == tl.int64 else 149)
+    scale = (top - 3) * LIMB_BITS - unit_bits(KEY)
     return leading / count.to(tl.float64) * power_of_two(scale >> 1) * power_of_two(scale - (scale >> 1))

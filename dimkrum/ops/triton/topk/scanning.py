@@ -1,7 +1,7 @@
 """The one pass over the updates.
 
-One-sided: a program is one warp. Each lane holds a few columns of a tile of clients, marks the pairs that have
-a survivor in a bit mask, and then reloads those pairs one by one to store their survivors.
+One-sided: a program is one warp. Each lane holds a few columns of a tile of clients, marks the pairs that
+have a survivor in a bit mask, and then reloads those pairs one by one to store their survivors.
 Two-sided: a program takes one pair over a range of columns; pairs share the columns through L2.
 """
 

@@ -67,8 +67,8 @@ def _kth_largest(keys, count, rank, least, BLOCK: tl.constexpr, CACHE: tl.conste
 
 @kernel
 def bracket_pairs(
-    n: tl.int32, split: tl.int32, sample: tl.int64, records: tl.int64, candidates: tl.int64, capacity: tl.int32,
-    samples: tl.int32, groups: tl.int32, low_rank: tl.int32, high_rank: tl.int32,
+    n: tl.int32, split: tl.int32, sample: tl.int64, records: tl.int64, candidates: tl.int64,
+    capacity: tl.int32, samples: tl.int32, groups: tl.int32, low_rank: tl.int32, high_rank: tl.int32,
     KEY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     index, lanes = tl.program_id(0), tl.arange(0, BLOCK)
