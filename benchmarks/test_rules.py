@@ -24,7 +24,8 @@ class Job(NamedTuple):
     torch: Callable  # of (x, w)
     flower: Callable | None = None  # of (its module, results)
     byzfl: Callable | None = None  # of (its module, x)
-    kept: int = 0  # vectors of state or of mixed updates that the definition requires
+    state: int = 0  # vectors that the definition rewrites in each round
+    mixed: int = 0  # vectors of mixed updates
     spread: float = 0.01  # how far a rival's answer may be from ours, relative to its norm
     is_headline: bool = False
 
@@ -83,7 +84,7 @@ JOBS = {
         lambda: dimkrum.FoolsGold(history=True),
         (10, 10, 10),
         lambda x, w: plain.foolsgold(x, history(x)),
-        kept=10,
+        state=10,
     ),
     "ResidualBase": Job(dimkrum.ResidualBase, (10, 10), lambda x, w: plain.residual_base(x)),
     "AAA": Job(
@@ -94,7 +95,7 @@ JOBS = {
         (11, 11),
         lambda x, w: plain.centered_clipping(x, torch.zeros_like(w), RADIUS),
         byzfl=lambda bz, x: bz.CenteredClipping(L=3, tau=RADIUS)(x),
-        kept=1,
+        state=1,
     ),
     "FLAME": Job(lambda: dimkrum.FLAME(1e-7), (11, 6), lambda x, w: plain.flame(x, w, 1e-7)),
     "clipping, FedAvg": Job(
@@ -108,7 +109,7 @@ JOBS = {
         (10, 10),
         lambda x, w: plain.median(plain.nearest_neighbour_mixing(x, 2)),
         byzfl=lambda bz, x: bz.Median()(bz.NNM(2)(x)),
-        kept=10,
+        mixed=10,
     ),
     "bucketing, Median": Job(
         lambda: Compose(dimkrum.Bucketing(), dimkrum.Median()),
@@ -116,7 +117,7 @@ JOBS = {
         lambda x, w: plain.median(plain.bucketing(x)),
         byzfl=lambda bz, x: bz.Median()(bz.Bucketing(2)(x)),
         spread=1,
-        kept=5,
+        mixed=5,
     ),  # each draws its own buckets
 }
 ROWS = [
@@ -147,7 +148,7 @@ def check(job, rival, x, w):
 
 
 def target_for(job, device):
-    memory = (2 + job.kept) * VECTOR_BYTES
+    memory = (2 + job.mixed) * VECTOR_BYTES
     if not job.is_headline:
         return Target(floor=1.5, rival=4, either=True, memory=memory)
     if device == "cpu":
@@ -160,10 +161,10 @@ def test_rule(bench, device, case, row):
     job, (x, w) = JOBS[case], inputs(device)
     if row == "floor":
         whole = x.as_strided((PAPER_N + 1, PAPER_D), x.stride())
-        state = job.kept if case in ("FoolsGold, history", "CenteredClipping") else 0
+        state = x.new_zeros(job.state, PAPER_D)
 
         def read_and_write():
-            return [whole[:rows].sum() for rows in job.reads], x.new_zeros(1 + state, PAPER_D)
+            return [whole[:rows].sum() for rows in job.reads], state.zero_(), torch.zeros_like(w)
 
         bench(case, "required reads and writes", read_and_write, device, "floor", output_bytes=VECTOR_BYTES)
         return

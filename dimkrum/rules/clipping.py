@@ -1,5 +1,6 @@
 """Rules that bound how far one client can pull: centred clipping and FLAME."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,16 +100,26 @@ def majority_cluster(distances: np.ndarray) -> list[int]:
     cluster can then exist.
     """
     n = len(distances)
-    rows, partners = np.triu_indices(n, 1)
-    lengths, labels, last = distances[rows, partners], np.arange(n), np.inf
-    order = lengths.argsort(kind="stable")
-    for row, partner, length in zip(
-        rows[order].tolist(), partners[order].tolist(), lengths[order].tolist(), strict=True
-    ):
+    labels, last = np.arange(n), np.inf
+    for length, row, partner in sorted(_spanning_tree(distances)):
         if length > last:
             break
-        if labels[row] != labels[partner]:
-            labels[labels == labels[partner]] = labels[row]
-            if np.count_nonzero(labels == labels[row]) >= majority(n):
-                last = length  # links that tie with this one still count
-    return np.flatnonzero(labels == np.bincount(labels).argmax()).tolist()  # type: ignore[no-any-return]
+        labels[labels == labels[partner]] = labels[row]
+        if np.count_nonzero(labels == labels[row]) >= majority(n):
+            last = length  # links that tie with this one still count
+    return np.flatnonzero(labels == np.bincount(labels).argmax()).tolist()
+
+
+def _spanning_tree(distances: np.ndarray) -> Iterator[tuple[float, int, int]]:
+    """The length and ends of each link of a minimum spanning tree, by Prim's algorithm."""
+    outside, partners, lengths = (
+        np.arange(len(distances)) > 0,
+        np.zeros(len(distances), int),
+        distances[0].copy(),
+    )
+    for _ in range(len(distances) - 1):
+        row = int(np.where(outside, lengths, np.inf).argmin())
+        yield lengths[row], row, partners[row]
+        outside[row] = False
+        partners[distances[row] < lengths] = row
+        np.minimum(lengths, distances[row], out=lengths)

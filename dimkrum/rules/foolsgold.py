@@ -25,7 +25,8 @@ class FoolsGold(Rule):
 
     Attributes:
         history: Compare the sums of each client's updates so far, as the original does. That keeps one
-            vector per client. Where a record has gaps, this round's cosine counts if it is the larger.
+            vector per client, and two during a call. Where a record has gaps, this round's cosine counts
+            if it is the larger.
         max_histories: Beyond this many, the histories of the clients longest away are dropped.
     """
 
