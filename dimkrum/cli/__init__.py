@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from dimkrum.cli.aggregate import aggregate
 from dimkrum.cli.demo import demo
 from dimkrum.cli.info import info
 from dimkrum.cli.paraphrase import paraphrase
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(info)
 app.command()(demo)
+app.command()(aggregate)
 app.command()(run)
 app.command()(reproduce)
 app.command()(report)

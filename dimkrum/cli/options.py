@@ -39,7 +39,9 @@ Assignments = Annotated[
         help="Change any setting, such as dirichlet=0.9 or rule_options.rho=1e-4. May be repeated.",
     ),
 ]
-Grids = Annotated[list[Path], typer.Argument(help="Grid files, such as experiments/table1.toml.")]
+Grids = Annotated[
+    list[Path], typer.Argument(metavar="GRID.toml...", help="Grid files, such as experiments/table1.toml.")
+]
 Filters = Annotated[
     list[str] | None,
     typer.Option(

@@ -11,14 +11,14 @@ from dimkrum.simulation.config import RunConfig
 from dimkrum.simulation.records import Record, hardware_name
 from dimkrum.simulation.settings import SetupError
 
-_MEAN_WORDS = {"sst2": 10, "agnews": 45, "generated": 14, "amazon": 115, "imdb": 170}
-_OVERHEAD_WORDS = 20  # what an example costs whatever its length
+_MEAN_WORDS = {"sst2": 10, "agnews": 47, "generated": 14, "amazon": 113, "imdb": 172}
+_OVERHEAD_WORDS = 25  # what an example costs whatever its length
 _TYPICAL_ROWS = 60_000
 
 # Seconds for one unit of `workload`, from paper-scale rounds on one H100 and on two AMD EPYC cores.
 _DEFAULT_SECONDS = {
     "cuda": {"textcnn": 2e-8, "bigru": 3e-7, "bilstm": 3e-7, "mnist-cnn": 3e-5},
-    "cpu": {"textcnn": 4e-6, "bigru": 5e-5, "bilstm": 6e-5, "mnist-cnn": 1e-4},
+    "cpu": {"textcnn": 1.1e-6, "bigru": 3.2e-6, "bilstm": 4e-6, "mnist-cnn": 4e-5},
 }
 
 

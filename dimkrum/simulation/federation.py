@@ -1,6 +1,5 @@
 """The federated loop: clients train, attackers cheat, the server aggregates, and the model is scored."""
 
-import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -17,7 +16,8 @@ from dimkrum.simulation.records import RoundResult
 from dimkrum.simulation.seeds import SETUP, derive_seed
 from dimkrum.simulation.settings import SetupError
 from dimkrum.simulation.theory import FRACTIONS, detection_indicators
-from dimkrum.simulation.training import EMPTY, Trainer, make_trainer
+from dimkrum.simulation.trainers import borrow_trainer
+from dimkrum.simulation.training import EMPTY
 from dimkrum.updates import TooFewClientsError
 
 
@@ -34,7 +34,7 @@ class Federation:
         attackers = config.attacker_positions
         # An attacker's clean run keeps its optimiser state in a slot after the clients'.
         slots = config.clients + len(attackers) * self.attack.needs_clean_update
-        self.trainer, self.weights = _start_training(config, data, slots, device)
+        self.trainer, self.weights = borrow_trainer(config, data, slots, device)
         self.last_step: Tensor | None = None
         self._updates = self.weights.new_empty(config.clients, len(self.weights))
 
@@ -156,30 +156,3 @@ class Federation:
             }
             return {"fractions": list(FRACTIONS), **rounded}
         return None
-
-
-_last_trainer: dict[str, Trainer] = {}
-"""Building a trainer may compile kernels and capture CUDA graphs, so the next run reuses it if it can."""
-
-
-def _start_training(
-    config: RunConfig, data: Dataset, slots: int, device: torch.device
-) -> tuple[Trainer, Tensor]:
-    """A trainer with no optimiser state, and the initial global weights."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(config.seed, SETUP, "model"))
-        model = config.make_model(len(data.classes))
-    settings = dataclasses.replace(config.training_settings(), seed=0)
-    key = repr(
-        (config.model, config.model_options, config.vocab_size, len(data.classes), slots, settings, device)
-    )
-    if key not in _last_trainer or not isinstance(config.model, str):
-        _last_trainer.clear()  # first, so that two are never in memory
-        _last_trainer[key] = make_trainer(model, slots, settings, device)
-    trainer = _last_trainer[key]
-    trainer.reset(derive_seed(config.seed, SETUP, "dropout"))
-    weights = trainer.layout.flatten(model).to(device, settings.dtype)
-    if data.vectors is not None:
-        table = trainer.layout.views(weights)[trainer.embedding_name]
-        table[torch.from_numpy(data.vectors.word_ids)] = torch.tensor(data.vectors.values).to(table)
-    return trainer, weights

@@ -13,6 +13,7 @@ from dimkrum.simulation.data.dataset import Dataset
 from dimkrum.simulation.federation import Diverged, Federation
 from dimkrum.simulation.records import Record, describe_environment
 from dimkrum.simulation.settings import SetupError
+from dimkrum.simulation.trainers import return_trainer
 from dimkrum.storage import load_state, save_state
 
 CHECKPOINT_VERSION = 1
@@ -68,6 +69,7 @@ class Job:
                 self._save(federation, record)
             if on_round:
                 on_round(self.config, record)
+        return_trainer(federation.trainer, self.config, self.data, self.device)
         return record
 
     def attempt(self, on_round: OnRound | None = None) -> Record | None:

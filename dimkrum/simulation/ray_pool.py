@@ -1,7 +1,9 @@
 """Running a grid's jobs on a Ray cluster. Workers need dimkrum, but no data and no shared folder."""
 
 import logging
+import socket
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 
@@ -18,6 +20,13 @@ def _attempt(job: Job) -> Record | None:
     return job.attempt()
 
 
+def _knock(address: str) -> None:
+    """Fail in seconds where nothing listens. Ray itself would try for many minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.port is not None:  # "auto" has none
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+
+
 class RayPool:
     """One run for each of the cluster's GPUs or, on the CPU, for each of its cores."""
 
@@ -27,10 +36,12 @@ class RayPool:
         check_name(device, ("auto", "cpu", "cuda"), "device for a Ray cluster")
         self._ray = ray = require("ray", "ray")
         try:
+            _knock(address)
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
+        except (OSError, ValueError) as error:
             raise SetupError(
-                f"Could not join the Ray cluster at {address!r}: {error} Start one with `ray start --head`."
+                f"Could not join the Ray cluster at {address!r} ({str(error).partition('. ')[0]}). "
+                "Give the address that `ray start --head` prints."
             ) from error
         has_gpu = ray.cluster_resources().get("GPU", 0) > 0
         if device == "cuda" and not has_gpu:

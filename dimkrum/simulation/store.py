@@ -73,4 +73,4 @@ class Store:
         if record.status != "failed":
             # The pattern also takes any copy that a kill left half written.
             for path in self._cache.glob(f"*{self.checkpoint_path(config).name}*"):
-                path.unlink()
+                path.unlink(missing_ok=True)

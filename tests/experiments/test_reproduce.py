@@ -1,9 +1,11 @@
 import multiprocessing
+import socket
 import subprocess
 import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -87,6 +89,14 @@ def test_a_mistake_in_a_late_run_stops_the_grid_before_the_first(cli, write_grid
     code, _, err = cli("reproduce", grid, "--scale", "tiny", "--data-dir", data_dir)
     assert code == 1 and "Unknown label '5'" in err
     assert not (tmp_path / "results").exists()
+
+
+def test_a_ray_address_where_nothing_listens_is_refused_at_once(cli, arguments, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace())
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        code, _, err = cli(*arguments, "--ray", f"127.0.0.1:{reserved.getsockname()[1]}")
+    assert code == 1 and "Could not join the Ray cluster" in err and "ray start --head" in err
 
 
 @pytest.mark.slow

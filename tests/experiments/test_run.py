@@ -7,7 +7,7 @@ from torch import nn
 
 from dimkrum import DimKrum, FedAvg
 from dimkrum.rules import RULES
-from dimkrum.simulation import Attack, Backdoor, DataLibrary, Record, RunConfig, SetupError, run
+from dimkrum.simulation import Attack, Backdoor, DataLibrary, Record, RunConfig, SetupError, run, trainers
 from dimkrum.simulation.federation import Federation
 from dimkrum.simulation.store import Store
 from dimkrum.storage import load_state
@@ -118,6 +118,23 @@ def test_clients_take_the_steps_of_their_quota(library, tiny, quota, steps):
     federation = Federation(config, library.load(config), FedAvg(), CPU)
     federation.play_round(1)
     assert federation.trainer.step_counts.tolist() == steps
+
+
+def test_a_run_reuses_the_last_trainer_but_never_a_busy_one(library, tiny, monkeypatch):
+    config = tiny(learning_rate=0.05, rounds=4, measure="indicators")
+    alone = run(config, library, device="cpu")
+    built, make_trainer = [], trainers.make_trainer
+    monkeypatch.setattr(trainers, "make_trainer", lambda *given: built.append(1) or make_trainer(*given))
+    assert run(config, library, device="cpu").rounds == alone.rounds and not built
+    nested = run(
+        config, library, device="cpu", on_round=lambda *_: run(config.with_seed(1), library, device="cpu")
+    )
+    assert nested.rounds == alone.rounds and len(built) == 1
+
+
+def test_a_run_that_cannot_fit_is_refused(library, tiny):
+    with pytest.raises(SetupError, match="Use fewer clients"):
+        run(tiny(clients=200, max_length=10_000, examples_per_round=10**7), library, device="cpu")
 
 
 def test_pretrained_vectors(library, tiny, tmp_path):

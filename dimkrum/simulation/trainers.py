@@ -1,0 +1,70 @@
+"""A run's trainer. Building one may compile kernels and capture CUDA graphs, so runs pass it on."""
+
+import dataclasses
+import os
+
+import torch
+from torch import Tensor
+
+from dimkrum.simulation.config import RunConfig
+from dimkrum.simulation.data.dataset import Dataset
+from dimkrum.simulation.seeds import SETUP, derive_seed
+from dimkrum.simulation.settings import SetupError
+from dimkrum.simulation.training import Layout, Trainer, make_trainer
+
+_spare: dict[str, Trainer] = {}
+"""At most one trainer, which no run is using, under the description of what it fits."""
+
+
+def borrow_trainer(
+    config: RunConfig, data: Dataset, slots: int, device: torch.device
+) -> tuple[Trainer, Tensor]:
+    """A trainer with empty optimiser state for `slots` clients, and the initial global weights."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(config.seed, SETUP, "model"))
+        model = config.make_model(len(data.classes))
+    trainer = _spare.pop(_fit(config, data, slots, device), None)
+    _spare.clear()  # before another is built, so that two are never in memory
+    if trainer is None:
+        _check_memory(config, data, Layout(model).size, slots, device)
+        trainer = make_trainer(model, slots, config.training_settings(), device)
+    trainer.reset(derive_seed(config.seed, SETUP, "dropout"))
+    weights = trainer.layout.flatten(model).to(device, trainer.settings.dtype)
+    if data.vectors is not None:
+        table = trainer.layout.views(weights)[trainer.embedding_name]
+        table[torch.from_numpy(data.vectors.word_ids)] = torch.tensor(data.vectors.values).to(table)
+    return trainer, weights
+
+
+def return_trainer(trainer: Trainer, config: RunConfig, data: Dataset, device: torch.device) -> None:
+    """Offer the trainer of a finished run to the next."""
+    if isinstance(config.model, str):  # a user's model may hold state beside its weights
+        _spare.clear()
+        _spare[_fit(config, data, trainer.num_clients, device)] = trainer
+
+
+def _fit(config: RunConfig, data: Dataset, slots: int, device: torch.device) -> str:
+    settings = dataclasses.replace(config.training_settings(), seed=0)
+    model = (config.model, config.model_options, config.vocab_size, len(data.classes))
+    return repr((model, slots, settings, device))
+
+
+def _check_memory(config: RunConfig, data: Dataset, weights: int, slots: int, device: torch.device) -> None:
+    """Refuse a run that cannot fit, which the operating system would kill without a word."""
+    if device.type == "cuda":
+        available = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    quota = config.examples_per_round
+    examples = len(data.train.labels) if quota == "epoch" else quota * config.clients
+    copies = config.clients + slots * (2 if config.optimizer == "adam" else 1)  # updates and moments
+    needed = (
+        copies * weights * config.training_settings().dtype.itemsize + examples * data.train.inputs[0].nbytes
+    )
+    if needed > available:
+        raise SetupError(
+            f"This run needs over {needed / 1e9:,.0f} GB, and the {device.type} has "
+            f"{available / 1e9:,.0f} GB. Use fewer clients, a smaller model or fewer examples_per_round."
+        )
