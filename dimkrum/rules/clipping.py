@@ -11,7 +11,7 @@ from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import majority
 from dimkrum.rules.offsets import Offsets, clip_factors, cosines, distances_to_sum
 from dimkrum.rules.options import check_number, check_whole
-from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint
+from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint, remembered_row
 from dimkrum.updates import Cohort
 
 
@@ -33,17 +33,14 @@ class CenteredClipping(Rule):
         check_whole("iterations", self.iterations, 1)
 
     def parse_state(self, state: Any) -> Any:
-        check_saved_vectors(state, state["step"])
+        check_saved_vectors(state, [state["step"]])
         return state
 
     def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
         matrix, origin = cohort.matrix, cohort.origin("CenteredClipping")
         model, start = model_fingerprint(cohort, round_.state), origin
         if round_.state is not None:
-            last = [flat.to(matrix.home) for flat in round_.state["step"]]
-            if [len(flat) for flat in last] != [part.stop - part.start for part in matrix.layout.parts]:
-                raise ValueError("the rule's state is damaged: its last step has the wrong length")
-            start = matrix.of_vectors(last)
+            start = remembered_row(matrix, round_.state["step"])
             if origin is not None:
                 start = matrix.of_vectors(ops.weighted_sum(start.with_rows(origin), [1, 1]))
 

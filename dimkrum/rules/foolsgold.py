@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from dimkrum import ops
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.offsets import Offsets, cosines
 from dimkrum.rules.options import check_flag, check_whole
-from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint
+from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint, remembered_row
 from dimkrum.updates import Cohort
 
 EPSILON = 1e-5
@@ -55,7 +54,7 @@ class FoolsGold(Rule):
         if self.history:
             state = self._with_this_round(cohort, origin, round_.state)
             lasting = cosines(
-                ops.inner_products(cohort.matrix_of([[state["sums"][id_]] for id_ in cohort.ids]))
+                ops.inner_products(cohort.matrix_of([state["sums"][id_] for id_ in cohort.ids]))
             )
             complete = np.array([id_ in state["complete"] for id_ in cohort.ids])
             similarity = np.where(complete & complete[:, None], lasting, np.maximum(lasting, similarity))
@@ -65,17 +64,23 @@ class FoolsGold(Rule):
     def _with_this_round(self, cohort: Cohort, origin: ops.Matrix | None, state: Any) -> dict[str, Any]:
         model, matrix = model_fingerprint(cohort, state), cohort.matrix.at_home()
         sums = {} if state is None else dict(state["sums"])
-        start, largest = None if origin is None else origin.dense()[0], torch.finfo(matrix.work_dtype).max
+        start = [] if origin is None else [(_widened(origin), -1)]
         for row, id_ in enumerate(cohort.ids):
-            total = matrix.rows([row]).dense()[0]
-            if start is not None:
-                total -= start
-            if id_ in sums:
-                total += sums.pop(id_).to(total)
-            sums[id_] = total.clamp_(-largest, largest)  # last in the dict, as the most recently seen
+            terms, weights = _widened(matrix.rows([row])), [1]
+            past = [(remembered_row(terms, sums.pop(id_)), 1)] if id_ in sums else []
+            for term, weight in start + past:
+                terms, weights = terms.with_rows(term), [*weights, weight]
+            sums[id_] = ops.weighted_sum(terms, weights, check=False)  # now last, as the latest seen
         kept = dict(list(sums.items())[-max(self.max_histories, matrix.n) :])
         complete = [id_ for id_ in cohort.ids if state is None or id_ in state["complete"]]
         return {"model": model, "sums": kept, "complete": complete}
+
+
+def _widened(matrix: ops.Matrix) -> ops.Matrix:
+    """In one dtype of at least 32 bits, since a narrower sum would soon stop growing."""
+    if [part.dtype for part in matrix.layout.parts] == [matrix.work_dtype]:
+        return matrix
+    return ops.Matrix.from_stacked(matrix.dense())
 
 
 def _shares(similarity: np.ndarray) -> np.ndarray:

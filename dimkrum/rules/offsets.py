@@ -43,7 +43,7 @@ def cosines(products: np.ndarray) -> np.ndarray:
     """The cosine of each pair; 0 with a zero vector."""
     norms = np.sqrt(np.maximum(products.diagonal(), 0))
     norms[norms == 0] = np.inf
-    return products / norms / norms[:, None]
+    return (products / norms / norms[:, None]).clip(-1, 1)
 
 
 def clip_factors(norms: np.ndarray, limit: float) -> np.ndarray:

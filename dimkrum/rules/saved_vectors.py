@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
+from dimkrum.ops import Matrix, Vector
 from dimkrum.updates import Cohort
 
 
@@ -21,14 +23,16 @@ def model_fingerprint(cohort: Cohort, state: Any) -> str:
     return fingerprint
 
 
-def check_saved_vectors(state: Any, vectors: Iterable[object]) -> None:
+def remembered_row(matrix: Matrix, vector: Vector) -> Matrix:
+    """A vector from a rule's state as a row like those of `matrix`. Kernels would read past a short one."""
+    if [len(flat) for flat in vector] != [part.stop - part.start for part in matrix.layout.parts]:
+        raise ValueError("the rule's state is damaged: a remembered vector has the wrong length")
+    return matrix.of_vectors([flat.to(matrix.home).contiguous() for flat in vector])
+
+
+def check_saved_vectors(state: Any, vectors: Iterable[Iterable[object]]) -> None:
     if not isinstance(state["model"], str):
         raise TypeError("the model's fingerprint must be a string")
-    for vector in vectors:
-        if not (
-            isinstance(vector, Tensor)
-            and vector.ndim == 1
-            and vector.is_contiguous()
-            and vector.isfinite().all()
-        ):
+    for flat in chain.from_iterable(vectors):
+        if not (isinstance(flat, Tensor) and flat.ndim == 1 and flat.isfinite().all()):
             raise ValueError("remembered vectors must be flat, finite tensors")

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import dimkrum
 from dimkrum.storage import load_state, replacing, save_state
@@ -95,6 +96,15 @@ def test_remembered_vectors_are_not_applied_to_another_model(name):
     rule(random_rows())
     with pytest.raises(ValueError, match="from those the rule remembers"):
         rule(as_dicts(random_rows()))
+
+
+@every_rule(only={"centered-clipping", "foolsgold-history"})
+def test_a_remembered_vector_that_was_cut_short_is_not_read(name):
+    rule = make(name)
+    rule(random_rows())
+    rule.load_state_dict(tree_map_only(torch.Tensor, lambda flat: flat[:-1], rule.state_dict()))
+    with pytest.raises(ValueError, match="wrong length"):
+        rule(random_rows())
 
 
 def test_files_keep_types_and_bits(tmp_path):
