@@ -47,6 +47,7 @@ DIMKRUM_INLINE Vec<uint32_t, Lanes> load_widened_bits(const void* from) {
 #endif
 #if defined(__AVX2__)
   if constexpr (Lanes == 8) return Vec<uint32_t, 8>(_mm256_cvtepu16_epi32(load_bytes<__m128i>(from)));
+  if constexpr (Lanes == 4) return Vec<uint32_t, 4>(_mm_cvtepu16_epi32(_mm_cvtsi64_si128(load_bytes<int64_t>(from))));
 #endif
   return __builtin_convertvector(load_bytes<Vec<uint16_t, Lanes>>(from), Vec<uint32_t, Lanes>);
 }
@@ -69,6 +70,7 @@ DIMKRUM_INLINE Vec<float, Lanes> load_exact(const Float16* from) {
 #endif
 #if defined(__F16C__)
   if constexpr (Lanes == 8) return _mm256_cvtph_ps(load_bytes<__m128i>(from));
+  if constexpr (Lanes == 4) return _mm_cvtph_ps(_mm_cvtsi64_si128(load_bytes<int64_t>(from)));
 #endif
   using Bits = Vec<uint32_t, Lanes>;
   using Floats = Vec<float, Lanes>;
@@ -82,6 +84,13 @@ DIMKRUM_INLINE Vec<float, Lanes> load_exact(const Float16* from) {
 // One vector of Work (float or double) from unaligned values of any stored type.
 template <class Work, class Stored>
 DIMKRUM_INLINE Vec<Work> load(const Stored* from) {
+  // GCC widens floats half a vector at a time, in three times the instructions.
+  [[maybe_unused]] constexpr bool kWidens = sizeof(Work) == 8 && sizeof(Stored) < 8;
+#if defined(__AVX512F__)
+  if constexpr (kWidens) return _mm512_maskz_cvtps_pd(0xff, load_exact<8>(from));
+#elif defined(__AVX2__)
+  if constexpr (kWidens) return _mm256_cvtps_pd(load_exact<4>(from));
+#endif
   return __builtin_convertvector(load_exact<kLanes<Work>>(from), Vec<Work>);
 }
 

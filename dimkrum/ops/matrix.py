@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dimkrum.ops.block import Block
 from dimkrum.ops.layout import Layout, Part, lay_out
+from dimkrum.ops.outputs import empty_result
 from dimkrum.ops.shards import UNSHARDED, Shards
 from dimkrum.ops.staging import Stage, UploadStage, copy_range
 
@@ -256,11 +257,8 @@ class Matrix:
         """
         height = () if rows is None else (rows,)
         vector = [
-            torch.empty(
-                *height,
-                part.stop - part.start,
-                dtype=self.work_dtype if wide else part.dtype,
-                device=self.home,
+            empty_result(
+                (*height, part.stop - part.start), self.work_dtype if wide else part.dtype, self.home
             )
             for part in self.layout.parts
         ]

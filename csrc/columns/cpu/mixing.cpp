@@ -21,7 +21,6 @@ void sum_tile(const Wide* values, int64_t stride, int64_t n, const double* const
 }  // namespace
 
 bool dense_sums(Block block, Limits limits, Doubles weights, int64_t num_sums, Output out) {
-  expect_writes(out, (num_sums - 1) * out.stride + block.stop - block.start);
   const int64_t n = block.num_clients, num_vectors = ceil_div<int64_t>(panel_vectors(n, limits), kVectors) * kVectors;
   const auto allocate = [&](Arena& arena) {
     return std::pair{Panel<double>(arena, n, num_vectors), arena.take<Wide>(kSums * (num_vectors + 1))};
@@ -34,6 +33,7 @@ bool dense_sums(Block block, Limits limits, Doubles weights, int64_t num_sums, O
       if (count < panel.width()) std::fill(panel.row(0), panel.row(n), Wide{});  // tiles read past `count`
       finite &= panel.template fill<true>(block, first, first + count, 0, n);
       for (int64_t sum = 0; sum < num_sums; sum += kSums) {
+        panel.prefetch_rows(sum * n / num_sums, min_of(sum + kSums, num_sums) * n / num_sums);
         const double* factors[kSums];
         for (int i = 0; i < kSums; ++i) factors[i] = weights.values + min_of(sum + i, num_sums - 1) * n;
         for (int64_t index = 0; index * kLanes<double> < count; index += kVectors)

@@ -44,11 +44,13 @@ bool run_in(const Block& block, Limits limits, Window window, Output out) {
   return map_spans(block, limits, 2 * n, allocate, [&, window](Buffers<Work>& buffers, int64_t first, int64_t last) {
     auto [panel, sorted, means] = buffers;
     const double share = 1.0 / window.count;
+    const int64_t rows_per_sort = ceil_div(n, num_vectors);
     bool finite = true;
     for (; first < last; first += panel.width()) {
       const int64_t count = min_of(panel.width(), last - first);
       finite &= panel.template fill<true>(block, first, first + count, 0, n);
       for (int64_t index = 0; index * kLanes<Work> < count; ++index) {
+        panel.prefetch_rows(index * rows_per_sort, min_of((index + 1) * rows_per_sort, n));
         sorter.sort(panel.row(0) + index, panel.stride(), sorted);
         for (int part = 0; part < kParts; ++part)
           means[index * kParts + part] = mean_of(reinterpret_cast<const Work*>(sorted) + part * kLanes<double>, n, window, share);
@@ -62,7 +64,6 @@ bool run_in(const Block& block, Limits limits, Window window, Output out) {
 }  // namespace
 
 bool window_mean(Block block, Limits limits, Window window, Output out) {
-  expect_writes(out, block.stop - block.start);
   return (block.dtype == Dtype::kFloat64 ? run_in<double> : run_in<float>)(block, limits, window, out);
 }
 

@@ -2,10 +2,6 @@
 
 #include <cfloat>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 namespace dimkrum::columns {
 namespace {
 
@@ -48,17 +44,6 @@ DIMKRUM_INLINE Halves encode(Wide values, Float16) {
 }
 
 }  // namespace
-
-void expect_writes([[maybe_unused]] Output out, [[maybe_unused]] int64_t count) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  dispatch_dtype(out.dtype, [&](auto stored) {
-    const uintptr_t first = ceil_div(uintptr_t(out.values), kHugePage) * kHugePage;
-    const uintptr_t last = uintptr_t(out.values + count * sizeof stored) / kHugePage * kHugePage;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-  });
-#endif
-}
 
 void write_results(Output out, int64_t offset, const Wide* results, int64_t count) {
   dispatch_dtype(out.dtype, [=](auto stored) {

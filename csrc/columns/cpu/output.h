@@ -6,10 +6,6 @@
 
 namespace dimkrum::columns {
 
-// Asks for huge pages under `count` values. Faulting in a fresh result by small pages takes longer than
-// computing it.
-void expect_writes(Output out, int64_t count);
-
 // Rounds `count` results to nearest, within the dtype's finite range, and stores them from place `offset`.
 void write_results(Output out, int64_t offset, const Wide* results, int64_t count);
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int kSide = 4, kTilePairs = kSide * kSide;
 constexpr int kRowsAtOnce = simd::kBytes == 64 ? 4 : 2;  // narrower machines have 16 registers
 constexpr int64_t kGroup = 64;
-constexpr int64_t kPanelVectors = 32;  // also the most terms in a float32 sum
+constexpr int64_t kPanelVectors = 16;  // 32 is 1.4x slower for ten rows, which then crowd L1
 
 // The sums of neighbouring lanes: those of `a`, then those of `b`.
 template <class V, size_t... Lane>
@@ -99,15 +99,20 @@ class PairSums {
 
   void add_span(Panel<Work>& panel, Group left, Group right, int64_t first, int64_t last, double* sums) const {
     const bool same = left.first_row == right.first_row;
-    const int64_t right_place = same ? 0 : kGroup;
-    std::fill(panel.row(right_place + right.num_rows), panel.row(right_place + right.num_tiles() * kSide), Vec<Work>{});
+    const int64_t right_place = same ? 0 : kGroup, num_places = right_place + right.num_rows;
+    const int64_t num_tiles = same ? left.num_tiles() * (left.num_tiles() + 1) / 2 : left.num_tiles() * right.num_tiles();
+    const int64_t rows_per_tile = ceil_div(num_places, num_tiles);
+    std::fill(panel.row(num_places), panel.row(right_place + right.num_tiles() * kSide), Vec<Work>{});
     for (; first < last; first += panel.width()) {
       const int64_t end = min_of(last, first + panel.width()), num_vectors = ceil_div<int64_t>(end - first, kLanes<Work>);
       if (origin_ >= 0) panel.template fill<false>(block_, first, end, origin_, 1, origin_place());
       fill(panel, left, 0, first, end);
       if (!same) fill(panel, right, right_place, first, end);
+      int64_t fetched = 0;
       for (int64_t i = 0; i < left.num_tiles(); ++i) {
         for (int64_t j = same ? i : 0; j < right.num_tiles(); ++j) {
+          panel.prefetch_rows(fetched, min_of(fetched + rows_per_tile, num_places));
+          fetched += rows_per_tile;
           const auto add = same && i == j ? add_tile<Work, kProducts, true> : add_tile<Work, kProducts, false>;
           add(panel.row(i * kSide), panel.row(right_place + j * kSide), num_vectors, sums + (i * side_tiles_ + j) * kTilePairs);
         }

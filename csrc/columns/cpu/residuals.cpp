@@ -117,7 +117,6 @@ void residual_confidence(Block block, Limits limits, Cutoffs cutoffs, Doubles to
 }
 
 bool corrected_sum(Block block, Limits limits, Doubles weights, Cutoffs cutoffs, Output out) {
-  expect_writes(out, block.stop - block.start);
   const Plan plan(block, limits, cutoffs);
   return map_spans(block, limits, plan.column_cost(), [&](Arena& arena) { return Lines(arena, plan); },
                    [&](Lines& lines, int64_t first, int64_t last) {

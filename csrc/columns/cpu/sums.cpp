@@ -1,5 +1,7 @@
-// Weighted sums of rows, with noise or with each row's distance to the sum. One pass over memory: rows are
-// added, one after another, to a tile of float64 sums that stays in L1.
+// Weighted sums of rows, with noise or with each row's distance to the sum. One pass over memory: a few rows
+// at a time are added to a tile of float64 sums that stays in L1.
+#include <numeric>
+
 #include "columns/cpu/normal.h"
 #include "columns/cpu/output.h"
 #include "columns/cpu/tasks.h"
@@ -7,8 +9,10 @@
 namespace dimkrum::columns {
 namespace {
 
-constexpr int64_t kTile = 512;
+constexpr int64_t kTile = 256, kAhead = 256;  // columns
+constexpr int64_t kRowsAtOnce = 16;
 constexpr int kVectors = kTile / kLanes<double>;
+constexpr int kStepVectors = simd::kBytes == 64 ? 4 : 2, kStep = kStepVectors * kLanes<double>;
 
 // Up to kTile columns of one segment.
 template <class Stored>
@@ -17,10 +21,24 @@ struct Tile {
   int64_t segment, offset, first, count;
 
   int64_t num_vectors() const { return ceil_div<int64_t>(count, kLanes<double>); }
+  const Stored* row(int64_t row) const { return block.values<Stored>(segment, row) + offset; }
 
+  // Calls visit(index of the step's first vector, read), where read(row, vectors) loads the step.
   template <class Visit>
-  DIMKRUM_INLINE void read(int64_t row, Visit visit) const {
-    read_run<double>(block.values<Stored>(segment, row) + offset, count, kTile, visit);
+  DIMKRUM_INLINE void for_each_step(Visit visit) const {
+    int64_t at = 0;
+    for (; at + kStep <= count; at += kStep) {
+      visit(at / kLanes<double>, [at](const Stored* row, Wide* vectors) {
+        for (size_t byte = 0; byte < kStep * sizeof *row; byte += kLineBytes) prefetch(uintptr_t(row + at) + kAhead * sizeof *row + byte);
+        for (int i = 0; i < kStepVectors; ++i) vectors[i] = simd::load<double>(row + at + i * kLanes<double>);
+      });
+    }
+    if (at == count) return;
+    visit(at / kLanes<double>, [at, rest = count - at](const Stored* row, Wide* vectors) {
+      Stored padded[kStep] = {};
+      memcpy(padded, row + at, rest * sizeof *row);
+      for (int i = 0; i < kStepVectors; ++i) vectors[i] = simd::load<double>(padded + i * kLanes<double>);
+    });
   }
 };
 
@@ -37,33 +55,46 @@ void for_each_tile(const Block& block, int64_t first, int64_t last, Visit visit)
 }
 
 struct Buffers {
-  Wide sums[kVectors];
   // Deviations are taken from the first row. It is one of the sample, so the variance barely cancels.
-  Wide first_row[kVectors], deviations[kVectors], squares[kVectors];
+  Wide sums[kVectors], deviations[kVectors], squares[kVectors];
   float draws[kTile + 3 * kDrawGroup];
 };
 
 Buffers* allocate(Arena& arena) { return arena.take<Buffers>(1); }
 
-template <bool kWithSpread, class Tile>
-void add_terms(const Tile& tile, const Terms& terms, int64_t sum, Buffers* __restrict to) {
-  int64_t term = terms.bounds[sum];
-  const int64_t end = terms.bounds[sum + 1];
-  if (term == end) {
-    std::fill_n(to->sums, kVectors, Wide{});
-    return;
-  }
-  tile.read(terms.rows[term], [to, weight = terms.weights[term]](int64_t index, Wide values) {
-    to->sums[index] = weight * values;
-    if constexpr (kWithSpread) to->first_row[index] = values, to->deviations[index] = to->squares[index] = Wide{};
-  });
-  while (++term < end) {
-    tile.read(terms.rows[term], [to, weight = terms.weights[term]](int64_t index, Wide values) {
-      to->sums[index] += weight * values;
-      if constexpr (kWithSpread) {
-        const Wide deviation = values - to->first_row[index];
-        to->deviations[index] += deviation;
-        to->squares[index] += deviation * deviation;
+template <bool kWithSpread, class Stored>
+void add_terms(const Tile<Stored> tile, const Terms& terms, int64_t sum, Buffers* __restrict to) {
+  const int64_t begin = terms.bounds[sum], end = terms.bounds[sum + 1];
+  if (begin == end) std::fill_n(to->sums, kVectors, Wide{});
+  for (int64_t term = begin; term < end; term += kRowsAtOnce) {
+    const int64_t num_rows = min_of(kRowsAtOnce, end - term);
+    const double* weights = terms.weights + term;
+    const Stored *rows[kRowsAtOnce], *first_row = tile.row(terms.rows[begin]);
+    for (int64_t row = 0; row < num_rows; ++row) rows[row] = tile.row(terms.rows[term + row]);
+
+    tile.for_each_step([&](int64_t index, auto read) __attribute__((always_inline)) {
+      Wide values[kStepVectors], origin[kStepVectors], sums[kStepVectors], deviations[kStepVectors], squares[kStepVectors];
+      if constexpr (kWithSpread) read(first_row, origin);
+      for (int i = 0; i < kStepVectors; ++i) {
+        sums[i] = deviations[i] = squares[i] = Wide{};
+        if (term == begin) continue;
+        sums[i] = to->sums[index + i];
+        if constexpr (kWithSpread) deviations[i] = to->deviations[index + i], squares[i] = to->squares[index + i];
+      }
+      for (int64_t row = 0; row < num_rows; ++row) {
+        read(rows[row], values);
+        for (int i = 0; i < kStepVectors; ++i) {
+          sums[i] += weights[row] * values[i];
+          if constexpr (kWithSpread) {
+            const Wide deviation = values[i] - origin[i];
+            deviations[i] += deviation;
+            squares[i] += deviation * deviation;
+          }
+        }
+      }
+      for (int i = 0; i < kStepVectors; ++i) {
+        to->sums[index + i] = sums[i];
+        if constexpr (kWithSpread) to->deviations[index + i] = deviations[i], to->squares[index + i] = squares[i];
       }
     });
   }
@@ -86,7 +117,6 @@ void add_noise(const Noise& noise, int64_t num_rows, int64_t first, int64_t num_
 }  // namespace
 
 bool weighted_sums(Block block, Limits limits, Terms terms, Noise noise, Output out) {
-  expect_writes(out, (terms.num_sums - 1) * out.stride + block.stop - block.start);
   const int64_t cost = terms.bounds[terms.num_sums] + terms.num_sums + (noise.scale != 0 ? 4 : 0);
   return map_spans(block, limits, cost, allocate, [&](Buffers* buffers, int64_t first, int64_t last) {
     FiniteCheck check;
@@ -117,13 +147,15 @@ void distances_to_sum(Block block, Limits limits, Terms terms, Doubles totals) {
     for_each_tile(block, first, last, [&](const auto& tile) {
       add_terms<false>(tile, terms, 0, buffers);
       for (int64_t row = 0; row < n; ++row) {
-        Wide squares = {}, waiting = {};  // taking turns hides the latency of an addition
-        tile.read(row, [&](int64_t index, Wide values) {
-          const Wide difference = values - buffers->sums[index];
-          squares += difference * difference;
-          std::swap(squares, waiting);
+        Wide values[kStepVectors], squares[kStepVectors] = {};
+        tile.for_each_step([&, own = tile.row(row)](int64_t index, auto read) __attribute__((always_inline)) {
+          read(own, values);
+          for (int i = 0; i < kStepVectors; ++i) {
+            const Wide difference = values[i] - buffers->sums[index + i];
+            squares[i] += difference * difference;
+          }
         });
-        lanes[row] += squares + waiting;
+        lanes[row] += std::accumulate(squares + 1, squares + kStepVectors, squares[0]);
       }
     });
     for (int64_t row = 0; row < n; ++row) sums[row] = sum_lanes(lanes[row]);

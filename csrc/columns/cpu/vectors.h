@@ -35,19 +35,7 @@ class FiniteCheck {
   Vec<uint64_t> bits_ = {};
 };
 
-// Calls visit(index, vector) for `count` values, the last vector padded with zeros. On the way it prefetches
-// the values `ahead` places on: kernels take turns among more rows than the hardware's prefetcher follows.
-template <class Work, class Stored, class Visit>
-DIMKRUM_INLINE void read_run(const Stored* values, int64_t count, int64_t ahead, Visit visit) {
-  constexpr int kLine = 64 / sizeof(Stored), kPerLine = max_of(kLine / kLanes<Work>, 1);
-  int64_t index = 0;
-  while ((index + kPerLine) * kLanes<Work> <= count) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(values) + (index * kLanes<Work> + ahead) * sizeof(Stored)), 0, 2);
-#pragma GCC unroll 16
-    for (int step = 0; step < kPerLine; ++step, ++index) visit(index, simd::load<Work>(values + index * kLanes<Work>));
-  }
-  for (; index * kLanes<Work> < count; ++index)
-    visit(index, simd::load_first<Work>(values + index * kLanes<Work>, count - index * kLanes<Work>));
-}
+// Kernels take turns among more rows than the hardware's prefetcher follows. `address` need not be valid.
+DIMKRUM_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3); }
 
 }  // namespace dimkrum::columns

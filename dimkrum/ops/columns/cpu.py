@@ -33,13 +33,13 @@ def dense_sums(matrix: Matrix, block: Block, weights: np.ndarray, out: Tensor, a
 
 
 def distances_to_sum(matrix: Matrix, block: Block, terms: Terms) -> Tensor:
-    table, sums = terms.table(), torch.empty(block.n, dtype=torch.float64)
+    table, sums = terms.table(), torch.empty(block.n, dtype=torch.float64, device=block.device)
     _kernels().distances_to_sum(block.words, _limits(matrix), _terms(terms, table), (sums.data_ptr(),))
     return sums
 
 
 def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, origin: int | None) -> Tensor:
-    sums = torch.empty(block.n, block.n, dtype=torch.float64)
+    sums = torch.empty(block.n, block.n, dtype=torch.float64, device=block.device)
     wide, origin = work == torch.float64, -1 if origin is None else origin
     _kernels().pair_sums(block.words, _limits(matrix), wide, products, origin, (sums.data_ptr(),))
     return sums
@@ -51,7 +51,10 @@ def window_mean(matrix: Matrix, block: Block, window: Window, out: Tensor, alarm
 
 
 def residual_confidence(matrix: Matrix, block: Block, cutoffs: Cutoffs) -> Tensor:
-    sums, words = torch.empty(block.n, dtype=torch.float64), tuple(map(float_bits, cutoffs))
+    sums, words = (
+        torch.empty(block.n, dtype=torch.float64, device=block.device),
+        tuple(map(float_bits, cutoffs)),
+    )
     _kernels().residual_confidence(block.words, _limits(matrix), words, (sums.data_ptr(),))
     return sums
 

@@ -1,4 +1,4 @@
-"""A dense matrix of weights times the rows, in float64. A thread keeps several sums of each of its columns."""
+"""A dense matrix of weights times the rows, in float64. A thread keeps several sums of its columns."""
 
 import numpy as np
 import triton.language as tl

@@ -89,7 +89,8 @@ def _weighted_sums(
     table: tl.int64, segments: tl.int32, n: tl.int32, start: tl.int64, stop: tl.int64,
     terms: tl.int64, num_sums: tl.int32, reaches: tl.int64, scale: tl.int64, seed: tl.uint64,
     out: tl.int64, stride: tl.int64, alarm: tl.int64,
-    STORED: tl.constexpr, OUT: tl.constexpr, NOISE: tl.constexpr, IN_FLIGHT: tl.constexpr, LANES: tl.constexpr,
+    STORED: tl.constexpr, OUT: tl.constexpr, NOISE: tl.constexpr,
+    IN_FLIGHT: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     table, terms = pointer_to(table, tl.int64), pointer_to(terms, tl.int64)
     which, tile = tl.program_id(0) % num_sums, tl.program_id(0) // num_sums  # the sums share a tile in L2
