@@ -33,7 +33,7 @@ struct Noise {
 
 struct Window {
   int64_t first;  // -1 for the values nearest the median
-  int64_t count;
+  int64_t length;
 };
 
 struct Cutoffs {

@@ -12,14 +12,14 @@ DIMKRUM_INLINE Wide mean_of(const Work* sorted, int64_t n, Window window, double
   const auto at = [sorted](int64_t rank) { return simd::load<double>(sorted + rank * kLanes<Work>); };
   Wide mean = {};
   if (window.first >= 0) {
-    for (int64_t rank = window.first; rank < window.first + window.count; ++rank) mean += share * at(rank);
+    for (int64_t rank = window.first; rank < window.first + window.length; ++rank) mean += share * at(rank);
     return mean;
   }
   // A window holds one rank of each remainder modulo its length: the one whose value is nearest the median.
   const Wide median = median_of(sorted, n);
-  for (int64_t remainder = 0; remainder < window.count; ++remainder) {
+  for (int64_t remainder = 0; remainder < window.length; ++remainder) {
     Wide nearest = at(remainder);
-    for (int64_t rank = remainder + window.count; rank < n; rank += window.count)
+    for (int64_t rank = remainder + window.length; rank < n; rank += window.length)
       nearest = at(rank) - median < median - nearest ? at(rank) : nearest;
     mean += share * nearest;
   }
@@ -43,7 +43,7 @@ bool run_in(const Block& block, Limits limits, Window window, Output out) {
   };
   return map_spans(block, limits, 2 * n, allocate, [&, window](Buffers<Work>& buffers, int64_t first, int64_t last) {
     auto [panel, sorted, means] = buffers;
-    const double share = 1.0 / window.count;
+    const double share = 1.0 / window.length;
     const int64_t rows_per_sort = ceil_div(n, num_vectors);
     bool finite = true;
     for (; first < last; first += panel.width()) {

@@ -57,10 +57,10 @@ class Terms(NamedTuple):
 
 
 class Window(NamedTuple):
-    """`count` neighbours in a sorted column: from rank `first`, or those nearest the median if it is None."""
+    """`length` neighbours in a sorted column: from rank `first`, or those nearest the median if it is None."""
 
     first: int | None
-    count: int
+    length: int
 
 
 class Cutoffs(NamedTuple):

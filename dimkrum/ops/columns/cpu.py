@@ -46,7 +46,7 @@ def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, o
 
 
 def window_mean(matrix: Matrix, block: Block, window: Window, out: Tensor, alarm: Tensor | None) -> None:
-    words = -1 if window.first is None else window.first, window.count
+    words = -1 if window.first is None else window.first, window.length
     _report(_kernels().window_mean(block.words, _limits(matrix), words, _output(out)), alarm)
 
 

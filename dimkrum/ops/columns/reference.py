@@ -59,10 +59,10 @@ def window_mean(matrix: Matrix, block: Block, window: Window, out: Tensor, alarm
         ordered = values.sort(0).values
         if window.first is None:
             nearest = (ordered / 2 - _median(ordered) / 2).abs().argsort(dim=0, stable=True)
-            kept = ordered.gather(0, nearest[: window.count])
+            kept = ordered.gather(0, nearest[: window.length])
         else:
-            kept = ordered[window.first : window.first + window.count]
-        _store((kept / window.count).sum(0), out[place], values, alarm)
+            kept = ordered[window.first : window.first + window.length]
+        _store((kept / window.length).sum(0), out[place], values, alarm)
 
 
 def residual_confidence(matrix: Matrix, block: Block, cutoffs: Cutoffs) -> Tensor:

@@ -20,19 +20,19 @@ def window_mean(matrix: Matrix, block: Block, window: Window, out: Tensor, alarm
     values = out.data_ptr(), address_of(alarm)
     if n <= MOST_NETWORK_ROWS:
         width = 128 * (4 if 4 * n <= THREAD_VALUES else 2 if 2 * n <= THREAD_VALUES else 1)
-        constants = n, first, window.count, width
+        constants = n, first, window.length, width
         launch(window_mean_by_network, count_tiles(block, width), 4, block, values, constants)
         return
     rows = triton.next_power_of_2(n)
     warp_values = WARP_VALUES // (2 if first < 0 or block.dtype.itemsize == 8 else 1)
     warps = min(max(8 * rows // warp_values, 1), MOST_WARPS)  # eight columns fill a 32-byte sector
     width = warps * warp_values // rows
-    kind = first < 0, window.count <= 2, width, rows
+    kind = first < 0, window.length <= 2, width, rows
     launch(
         window_mean_by_bisection,
         count_tiles(block, width),
         warps,
         block,
-        (*values, first, window.count),
+        (*values, first, window.length),
         kind,
     )
