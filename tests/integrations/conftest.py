@@ -1,0 +1,1 @@
+from tests.experiments.conftest import cli  # noqa: F401
