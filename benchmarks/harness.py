@@ -11,6 +11,9 @@ from pathlib import Path
 
 import torch
 
+from dimkrum.ops.outputs import release_spare
+from dimkrum.simulation.records import hardware_name
+
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 PAPER_N, PAPER_D = 10, 8_500_070
 
@@ -80,6 +83,7 @@ def peak_memory(call, device):
         before, read_peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated
     elif platform.libc_ver()[0] == "glibc":
         gc.collect(0)
+        release_spare()
         ctypes.CDLL(None).malloc_trim(0)  # freed pages that stay resident would hide new allocations
         Path("/proc/self/clear_refs").write_text("5")
         before, read_peak = process_bytes("VmRSS"), lambda: process_bytes("VmHWM")
@@ -106,13 +110,6 @@ def flush_l2():
     torch.cuda.synchronize()
 
 
-@cache
 def hardware(device):
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    name = next(
-        (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine()
-    )
-    return f"{name}, {torch.get_num_threads()} threads"
+    threads = f", {torch.get_num_threads()} threads" if device == "cpu" else ""
+    return hardware_name(torch.device(device)) + threads

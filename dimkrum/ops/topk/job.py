@@ -34,6 +34,14 @@ class Output(NamedTuple):
     any_failed: int
 
 
+class Context(NamedTuple):
+    """`Context` in csrc/topk/job.h."""
+
+    threads: int
+    device: int | None
+    stream: int
+
+
 class Scratch:
     """One allocation: the sample, then each pair's record, then each pair's candidates."""
 
@@ -66,14 +74,14 @@ class Scratch:
         return torch.int64 if self.plan.wide else torch.int32
 
 
-def kernels_for(backend: str, device: torch.device) -> tuple[Any, tuple[int, int, int]]:
+def kernels_for(backend: str, device: torch.device) -> tuple[Any, Context]:
     """A module with `sample`, `bracket`, `scan` and `select`, and the `Context` that they take."""
     if backend == "cpu":
-        return native.cpu_kernels("topk"), (torch.get_num_threads(), 0, 0)
+        return native.cpu_kernels("topk"), Context(torch.get_num_threads(), 0, 0)
     if backend == "cuda":
         # The public current_stream() builds an object, which takes longer than a kernel launch.
         stream = torch._C._cuda_getCurrentRawStream(device.index)
-        return native.load("topk", "cuda"), (0, device.index, stream)
+        return native.load("topk", "cuda"), Context(0, device.index, stream)
     from dimkrum.ops.triton import topk
 
-    return topk, (0, device.index if device.type == "cuda" else -1, 0)
+    return topk, Context(0, device.index, 0)

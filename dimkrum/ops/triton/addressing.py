@@ -1,9 +1,10 @@
-"""Reading a `Block` from Triton, and declaring kernels that take plain addresses."""
+"""Reading a `Block` from Triton, and declaring and launching kernels that take plain addresses."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -17,6 +18,27 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(
         function, do_not_specialize=[p.name for p in parameters if p.annotation is not tl.constexpr]
     )
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def run_kernel(
+    function: Any, grid: tuple[int, int], warps: int, device: int | None, values: tuple, constants: tuple
+) -> None:
+    """Run a `kernel` on the current stream of GPU `device`, which is None in the interpreter.
+
+    Only constants select a variant, so later calls go straight to the compiled kernel, past Triton's
+    inspection of the arguments.
+    """
+    if device is not None and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return run_kernel(function, grid, warps, device, values, constants)
+    key = function.fn, device, warps, constants
+    if compiled := _compiled.get(key):
+        compiled[*grid, 1](*values, *constants)
+    else:
+        _compiled[key] = function[grid](*values, *constants, num_warps=warps)  # None from the interpreter
 
 
 @triton.jit
