@@ -11,6 +11,7 @@
 namespace dimkrum::training {
 
 using simd::kLanes;
+using simd::square_root;
 using simd::Vec;
 
 template <class T>
@@ -78,25 +79,6 @@ template <class T>
 DIMKRUM_INLINE void add(T* total, const T* values, int64_t size) {
   for_each_piece<T>(
       size, [&](auto piece) DIMKRUM_INLINE_LAMBDA { piece.store(total, piece.load(total) + piece.load(values)); });
-}
-
-template <class V>
-DIMKRUM_INLINE V square_root(V x) {
-  constexpr int kCount = sizeof x / sizeof x[0];
-#if defined(__AVX512F__)
-  if constexpr (kCount == 16)
-    return _mm512_maskz_sqrt_ps(0xffff, x);
-  else
-    return _mm512_maskz_sqrt_pd(0xff, x);
-#elif defined(__AVX2__)
-  if constexpr (kCount == 8)
-    return _mm256_sqrt_ps(x);
-  else
-    return _mm256_sqrt_pd(x);
-#else
-  for (int lane = 0; lane < kCount; ++lane) x[lane] = std::sqrt(x[lane]);
-  return x;
-#endif
 }
 
 DIMKRUM_INLINE Vec<double> exponential(Vec<double> x) {
