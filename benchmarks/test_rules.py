@@ -161,12 +161,12 @@ def test_rule(bench, device, case, row):
     job, (x, w) = JOBS[case], inputs(device)
     if row == "floor":
         whole = x.as_strided((PAPER_N + 1, PAPER_D), x.stride())
-        state = x.new_zeros(job.state, PAPER_D)
+        written = x.new_zeros(1 + job.state, PAPER_D)
 
         def read_and_write():
-            return [whole[:rows].sum() for rows in job.reads], state.zero_(), torch.zeros_like(w)
+            return [whole[:rows].sum() for rows in job.reads], written.zero_()
 
-        bench(case, "required reads and writes", read_and_write, device, "floor", output_bytes=VECTOR_BYTES)
+        bench(case, "required reads and writes", read_and_write, device, "floor")
         return
     scale, role, target = 1, "rival", None
     if row == "dimkrum":
