@@ -1,6 +1,7 @@
 // Squared distances or inner products of all pairs. Rows come in groups, and a task is two groups over one
 // span of columns. Each 4 x 4 tile of pairs is summed in registers over a panel, then added up in float64.
 // Every pair goes through the same operations in the same order, so equal rows give equal sums.
+#include <array>
 #include <utility>
 
 #include "columns/cpu/panel.h"
@@ -35,8 +36,8 @@ DIMKRUM_INLINE Vec<Work> sum_each(const Vec<Work>* vectors) {
   }
 }
 
-// Adds to the sums of rows kFirst... of a tile. On the diagonal, pairs below it are left out.
-template <class Work, bool kProducts, bool kDiagonal, int kFirst = 0>
+// Adds to the sums of a tile whose right side has kRight rows. On the diagonal, pairs below it are left out.
+template <class Work, bool kProducts, bool kDiagonal, int kRight, int kFirst = 0>
 void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors, double* sums) {
   constexpr int64_t kStride = kPanelVectors + 1;
   Vec<Work> lanes[kRowsAtOnce * kSide] = {};
@@ -44,7 +45,7 @@ void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors
 #pragma GCC unroll 16
     for (int pair = 0; pair < kRowsAtOnce * kSide; ++pair) {
       const int i = kFirst + pair % kRowsAtOnce, j = pair / kRowsAtOnce;
-      if (kDiagonal && j < i + !kProducts) continue;
+      if (j >= kRight || (kDiagonal && j < i + !kProducts)) continue;
       const Vec<Work> a = left[i * kStride + index], b = (kDiagonal ? left : right)[j * kStride + index];
       lanes[(i - kFirst) * kSide + j] += kProducts ? a * b : (a - b) * (a - b);
     }
@@ -57,8 +58,12 @@ void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors
     memcpy(to, &totals, sizeof totals);
   }
   if constexpr (kFirst + kRowsAtOnce < kSide)
-    add_tile<Work, kProducts, kDiagonal, kFirst + kRowsAtOnce>(left, right, num_vectors, sums);
+    add_tile<Work, kProducts, kDiagonal, kRight, kFirst + kRowsAtOnce>(left, right, num_vectors, sums);
 }
+
+template <class Work, bool kProducts, bool kDiagonal>
+constexpr std::array kAddTile = {&add_tile<Work, kProducts, kDiagonal, 1>, &add_tile<Work, kProducts, kDiagonal, 2>,
+                                 &add_tile<Work, kProducts, kDiagonal, 3>, &add_tile<Work, kProducts, kDiagonal, 4>};
 
 struct Group {
   int64_t first_row, num_rows;
@@ -102,7 +107,6 @@ class PairSums {
     const int64_t right_place = same ? 0 : kGroup, num_places = right_place + right.num_rows;
     const int64_t num_tiles = same ? left.num_tiles() * (left.num_tiles() + 1) / 2 : left.num_tiles() * right.num_tiles();
     const int64_t rows_per_tile = ceil_div(num_places, num_tiles);
-    std::fill(panel.row(num_places), panel.row(right_place + right.num_tiles() * kSide), Vec<Work>{});
     for (; first < last; first += panel.width()) {
       const int64_t end = min_of(last, first + panel.width()), num_vectors = ceil_div<int64_t>(end - first, kLanes<Work>);
       if (origin_ >= 0) panel.template fill<false>(block_, first, end, origin_, 1, origin_place());
@@ -113,7 +117,8 @@ class PairSums {
         for (int64_t j = same ? i : 0; j < right.num_tiles(); ++j) {
           panel.prefetch_rows(fetched, min_of(fetched + rows_per_tile, num_places));
           fetched += rows_per_tile;
-          const auto add = same && i == j ? add_tile<Work, kProducts, true> : add_tile<Work, kProducts, false>;
+          const auto& by_rows = same && i == j ? kAddTile<Work, kProducts, true> : kAddTile<Work, kProducts, false>;
+          const auto add = by_rows[min_of<int64_t>(kSide, right.num_rows - j * kSide) - 1];
           add(panel.row(i * kSide), panel.row(right_place + j * kSide), num_vectors, sums + (i * side_tiles_ + j) * kTilePairs);
         }
       }

@@ -57,7 +57,7 @@ class Terms(NamedTuple):
 
 
 class Window(NamedTuple):
-    """`length` neighbours in a sorted column: from rank `first`, or those nearest the median if it is None."""
+    """`length` neighbours in a sorted column: from rank `first`, or, for None, nearest the median."""
 
     first: int | None
     length: int

@@ -9,30 +9,17 @@ from torch import Tensor
 
 from dimkrum.ops.block import Block
 from dimkrum.ops.layout import FLOAT_DTYPES
-from dimkrum.ops.triton.addressing import STORED_TYPES
+from dimkrum.ops.triton.addressing import STORED_TYPES, run_kernel
 
 TRITON_TYPES = dict(zip(FLOAT_DTYPES, STORED_TYPES, strict=True))
 
-_compiled: dict[tuple[Any, ...], Any] = {}
-
 
 def launch(kernel: Any, programs: int, warps: int, block: Block, values: tuple, constants: tuple) -> None:
-    """Run `kernel(table, segments, n, start, stop, *values, STORED, *constants)` on the current stream.
-
-    Only constants select a variant, so later calls go straight to the compiled kernel, past Triton's
-    inspection of the arguments.
-    """
-    index, grid = block.device.index, (programs, 1, 1)
-    if index is not None and index != torch.cuda.current_device():
-        with torch.cuda.device(index):
-            return launch(kernel, programs, warps, block, values, constants)
-    where = block.table.data_ptr(), block.segments, block.n, block.start, block.stop
-    arguments = *where, *values, TRITON_TYPES[block.dtype], *constants
-    key = kernel.fn, index, warps, block.dtype, constants
-    if compiled := _compiled.get(key):
-        compiled[grid](*arguments)
-    else:
-        _compiled[key] = kernel[grid](*arguments, num_warps=warps)  # None from the interpreter
+    """Run `kernel(table, segments, n, start, stop, *values, STORED, *constants)`."""
+    values = block.table.data_ptr(), block.segments, block.n, block.start, block.stop, *values
+    run_kernel(
+        kernel, (programs, 1), warps, block.device.index, values, (TRITON_TYPES[block.dtype], *constants)
+    )
 
 
 def count_tiles(block: Block, width: int) -> int:
