@@ -12,6 +12,7 @@ from tests.distributions import make_updates
 N, D, BUDGET = 7, 120_011, 2**20
 RULES = [
     ("dim-krum", {"seed": 1}),
+    ("quorum-krum", {}),
     ("krum", {}),
     ("multi-krum", {}),
     ("bulyan", {"f": 1}),

@@ -14,6 +14,7 @@ from dimkrum.rules.fedavg import FedAvg
 from dimkrum.rules.foolsgold import FoolsGold
 from dimkrum.rules.geometric_median import CRFL, RFA
 from dimkrum.rules.krum import Bulyan, Krum, MultiKrum
+from dimkrum.rules.quorum_krum import QuorumKrum
 from dimkrum.rules.steps import Bucketing, Compose, NearestNeighborMixing, NormClipping
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "MultiKrum",
     "NearestNeighborMixing",
     "NormClipping",
+    "QuorumKrum",
     "ResidualBase",
     "Result",
     "Rule",
@@ -45,6 +47,7 @@ RULES: dict[str, type[Rule]] = {
     rule.name: rule
     for rule in (
         DimKrum,
+        QuorumKrum,
         FedAvg,
         Median,
         TrimmedMean,

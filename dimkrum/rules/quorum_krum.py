@@ -1,0 +1,83 @@
+"""Quorum-Krum: admit the majority with the best record, on top-K distance and on direction."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dimkrum import ops
+from dimkrum.rules.base import Outcome, Round, Rule
+from dimkrum.rules.dim_krum import finite_topk_distances
+from dimkrum.rules.memory import parse_memory, remember
+from dimkrum.rules.neighbours import majority
+from dimkrum.rules.offsets import Offsets, cosines
+from dimkrum.rules.options import check_number, check_whole
+from dimkrum.updates import Cohort
+
+TOLERANCE = 1.25  # a top-K radius past this many times the usual one is refused whatever the record
+MAX_RATIO = 4.0  # keeps one client's 1e38 out of the memory that newcomers start from
+COSINE_ROUNDING = 1e-4  # far above the error of a cosine, so that parallel updates tie
+
+
+@dataclass(eq=False)
+class QuorumKrum(Rule):
+    """The mean of the floor(n / 2) + 1 clients with the lowest remembered score. It adds no noise.
+
+    A client's radius is its distance to the farthest of its floor(n / 2) nearest others, so that no
+    minority of colluders can shorten it. A round's score adds two radii, each relative to the usual one:
+
+    - in top-K distance, which shows a backdoor that the model has yet to learn;
+    - in cosine distance, which shows another objective in early rounds. To it is added the amount by
+      which the nearest client is nearer than that, since colluders agree with each other.
+
+    `result.scores` holds the remembered scores; lower is better.
+
+    Attributes:
+        rho: K = max(1, floor(rho * d)).
+        k: K itself, in place of `rho`.
+        memory: The share of a client's last score that is added to its new one.
+        backend: For the top-K distances, as in `topk_distances`.
+    """
+
+    name = "quorum-krum"
+    rho: float = 1e-4
+    k: int | None = None
+    memory: float = 0.9
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_number("rho", self.rho, positive=True, most=1)
+        check_whole("k", self.k, 1, optional=True)
+        check_number("memory", self.memory, most=1)
+
+    @property
+    def remembers_clients(self) -> bool:
+        return self.memory > 0
+
+    def parse_state(self, state: Any) -> Any:
+        return parse_memory(state)
+
+    def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
+        offsets, quorum = Offsets(cohort.matrix, cohort.origin("QuorumKrum")), majority(len(cohort.ids))
+        gaps = np.sort(finite_topk_distances(cohort.matrix, self.rho, self.k, self.backend))
+        angles = 1 - cosines(offsets.products())
+        np.fill_diagonal(angles, 0)
+        angles.sort()
+        by_gap = _relative(gaps[:, quorum - 1], quorum)
+        by_angle = _relative(
+            2 * angles[:, quorum - 1] - angles[:, min(1, quorum - 1)] + COSINE_ROUNDING, quorum
+        )
+
+        # Being better than usual earns nothing, so that no credit can be saved up for an attack.
+        scores = np.maximum(by_gap, 1) + np.maximum(by_angle, 1)
+        totals, memory = remember(round_.state, cohort.ids, scores, float(self.memory))
+        selected = sorted(np.lexsort((by_gap + by_angle, totals, by_gap > TOLERANCE))[:quorum].tolist())
+        return Outcome(ops.mean(cohort.matrix, selected, check=False), selected, totals, memory)
+
+
+def _relative(values: np.ndarray, quorum: int) -> np.ndarray:
+    """`values` over the usual one: the largest among the best `quorum`, which a minority cannot raise far."""
+    usual = np.sort(values)[quorum - 1]
+    if usual == 0:
+        return np.where(values > 0, MAX_RATIO, 1.0)
+    return np.minimum(values, MAX_RATIO * usual) / usual  # type: ignore[no-any-return]
