@@ -127,7 +127,7 @@ def _as_setup_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        raise SetupError(str(error).replace("global_weights", "--global")) from None
+        raise SetupError(str(error)) from None
 
 
 def _one_each(values: list[Any] | None, clients: Sequence[Path], option: str) -> list[Any]:
@@ -218,6 +218,8 @@ def _play(
     except TooFewClientsError as error:
         reasons = (f"\n  {str(paths[id_])!r}: {reason}" for id_, reason in error.rejected.items())
         raise ValueError(f"{error.args[0]}, so nothing was written{''.join(reasons)}") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(str(error).replace("global_weights", "--global")) from None
 
 
 def _verdicts(paths: Mapping[ClientId, Path], result: Result) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ import torch
 from numpy.lib import format as npy_format
 from torch import Tensor
 
+from dimkrum.files.limits import check_unpacked
 from dimkrum.updates.arrays import Malformed, as_tensor, brief, describe_array
 
 MAX_HEADER_BYTES = 2048  # 64 dimensions fit
@@ -55,7 +56,10 @@ def npy_bytes(array: np.ndarray) -> bytes:
 def read_npy(path: Path, max_bytes: int) -> Tensor:
     # Python's own mmap would hold a file descriptor for each client.
     mapped = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
-    return as_tensor(view_npy(mapped.numpy()))
+    array = view_npy(mapped.numpy())
+    if not (array.flags.aligned and array.dtype.isnative):  # torch needs a copy of these
+        check_unpacked(array.nbytes, max_bytes)
+    return as_tensor(array)
 
 
 def write_npy(path: Path, update: Any) -> None:

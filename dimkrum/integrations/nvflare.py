@@ -136,7 +136,7 @@ class RobustAggregator(ModelAggregator):
         return usual
 
     def _template(self, inbox: Inbox) -> dict[str, Any] | None:
-        """The global weights, or the part of them that at least half of the clients train."""
+        """The global weights, or the part of them that half of the clients, and more than one, train."""
         if learnable := self._from_context(AppConstants.GLOBAL_MODEL):
             weights = learnable.get(ModelLearnableKey.WEIGHTS)
         else:  # FedAvg(model=...) publishes no global model before its first round ends
@@ -144,8 +144,8 @@ class RobustAggregator(ModelAggregator):
         if not weights:
             return None
         votes = Counter(name for params in inbox.updates.values() for name in params)
-        trained = {name: value for name, value in weights.items() if 2 * votes[name] >= len(inbox.updates)}
-        return trained or dict(weights)
+        quorum = max(len(inbox.updates) / 2, 2)
+        return {name: value for name, value in weights.items() if votes[name] >= quorum} or dict(weights)
 
     def _round_number(self) -> int:
         return self._from_server(AppConstants.CURRENT_ROUND, len(self.reports))

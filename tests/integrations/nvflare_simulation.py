@@ -43,7 +43,7 @@ def run_recipe(workspace, checkpoint, aggregator, **options):
 
 def run_scatter_and_gather(workspace, checkpoint, aggregator):
     job = FedJob(name="job")
-    job.to_server(ScatterAndGather(min_clients=SITES, num_rounds=ROUNDS, wait_time_after_min_received=0))
+    job.to_server(ScatterAndGather(SITES, ROUNDS, wait_time_after_min_received=0, persistor_id="persistor"))
     job.to_server(
         PTFileModelPersistor(model=Network(), source_ckpt_file_full_name=checkpoint), id="persistor"
     )

@@ -121,6 +121,13 @@ def test_npy_layouts(tmp_path, array, version):
     assert view_npy(npy_bytes(array)).shape == array.shape
 
 
+def test_only_files_that_need_a_copy_count_against_the_limit(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(100, "=f4"))
+    assert len(files.load(tmp_path / "a.npy", max_bytes=10)) == 100
+    np.save(tmp_path / "a.npy", np.ones(100, np.dtype("f4").newbyteorder()))
+    assert "unpacks to 400 bytes" in reason_for(tmp_path / "a.npy", max_bytes=10)
+
+
 def test_pt_files_as_people_save_them(tmp_path):
     model, shared = Network().bfloat16(), torch.ones(3)
     for update in (

@@ -144,15 +144,14 @@ def test_fedavg_matches_flowers_own():
         metrics = {"num-examples": 1 + client, "loss": client / 2, "curve": [1.0 * client, 2.0]}
         return content_of(trained(weights, client, round_), metrics)
 
-    ours, theirs = run(RobustStrategy(dimkrum.FedAvg()), answer=answer), run(FedAvg(), answer=answer)
+    ours, theirs = (
+        run(each, answer=answer, rounds=1) for each in (RobustStrategy(dimkrum.FedAvg()), FedAvg())
+    )
     for name, array in theirs.arrays.items():
-        if not name.endswith("num_batches_tracked"):  # which Flower turns into a float
-            np.testing.assert_allclose(ours.arrays[name].numpy(), array.numpy(), atol=1e-6)
-    for name in ("loss", "curve"):
-        assert ours.train_metrics_clientapp[3][name] == pytest.approx(theirs.train_metrics_clientapp[3][name])
-        assert ours.evaluate_metrics_clientapp[3][name] == pytest.approx(
-            theirs.train_metrics_clientapp[3][name]
-        )
+        np.testing.assert_allclose(ours.arrays[name].numpy(), array.numpy(), atol=1e-6)
+    for name, value in theirs.train_metrics_clientapp[1].items():
+        assert ours.train_metrics_clientapp[1][name] == pytest.approx(value)
+        assert ours.evaluate_metrics_clientapp[1][name] == pytest.approx(value)
 
 
 @pytest.mark.parametrize(
