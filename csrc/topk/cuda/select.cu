@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads) bracket_pairs(Job job) {
     for (int slot = thread; slot < samples; slot += kThreads)
       own_largest = max_of(own_largest, keys[slot] = gap_key(load(a + slot), load(b + slot)));
   }
-  own_largest = warp_reduce(own_largest, max_of<Key>);
+  own_largest = warp_reduce(own_largest, [](Key x, Key y) { return max_of(x, y); });
   if (thread % kWarp == 0) max_atomically(largest, own_largest);
   __syncthreads();
   const auto kth = [&](int rank) { return kth_largest<kThreads>(keys, groups, rank); };
