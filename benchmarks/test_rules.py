@@ -203,3 +203,14 @@ def test_multi_krum_by_matrix_product(bench, device):
 
     check(JOBS["MultiKrum"], call, x, w)
     bench("MultiKrum", "torch, inexact distances", call, device, "other", output_bytes=VECTOR_BYTES)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rule", [dimkrum.DimKrum, dimkrum.QuorumKrum])
+def test_top_k_round(bench, device, rule):
+    x, _ = inputs(device)
+    quiet = rule()(x, final=True)
+    torch.testing.assert_close(quiet.update, x[quiet.selected].mean(0))
+    relative = ("DimKrum", 2) if rule is dimkrum.QuorumKrum else None
+    target, aggregate = Target(relative=relative, memory=2 * VECTOR_BYTES), rule()
+    bench(rule.__name__, "dimkrum", lambda: aggregate(x), device, target=target, output_bytes=VECTOR_BYTES)

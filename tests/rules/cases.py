@@ -25,6 +25,7 @@ def network(width):
 RULES = {
     "dim-krum": lambda _: dimkrum.DimKrum(rho=0.1, noise=0.5, seed=1),
     "dim-krum-fixed": lambda _: dimkrum.DimKrum(k=3, noise=0.1, adaptive_noise=False, seed=1),
+    "quorum-krum": lambda _: dimkrum.QuorumKrum(rho=0.1),
     "fedavg": lambda _: dimkrum.FedAvg(),
     "median": lambda _: dimkrum.Median(),
     "trimmed-mean": lambda _: dimkrum.TrimmedMean(f=2),
@@ -49,6 +50,7 @@ RULES = {
 }
 UNBOUNDED = {"fedavg", "foolsgold", "foolsgold-history", "aaa"}  # by definition, size buys influence
 NEED_ORIGIN = {
+    "quorum-krum",
     "foolsgold",
     "foolsgold-history",
     "aaa",

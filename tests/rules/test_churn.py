@@ -77,14 +77,16 @@ def test_a_lead_over_newcomers_does_not_admit_a_bad_update():
     assert "veteran" not in result.selected
 
 
-@pytest.mark.parametrize("name", ["dim-krum", "foolsgold"])
+@pytest.mark.parametrize("name", ["dim-krum", "quorum-krum", "foolsgold"])
 def test_state_stays_bounded_as_ids_churn(name):
-    rule = dimkrum.DimKrum() if name == "dim-krum" else dimkrum.FoolsGold(history=True, max_histories=20)
+    rule = (
+        dimkrum.FoolsGold(history=True, max_histories=20) if name == "foolsgold" else dimkrum.make_rule(name)
+    )
     sizes = []
     for number in range(120):
         rule(random_rows(3, seed=number), range(3 * number, 3 * number + 3))
         state = rule.state_dict()["state"]
-        sizes.append(len(state["totals" if name == "dim-krum" else "sums"]))
+        sizes.append(len(state["sums" if name == "foolsgold" else "totals"]))
     assert sizes[-1] == sizes[60] > sizes[2]
 
 

@@ -6,6 +6,7 @@ import torch
 
 import dimkrum
 from dimkrum import AAA, Bucketing, Compose, NearestNeighborMixing, NormClipping
+from dimkrum.rules.quorum_krum import COSINE_ROUNDING, MAX_RATIO, TOLERANCE
 from tests.rules import definitions as plain
 from tests.rules import peers
 from tests.rules.cases import DEVICES, SHAPES, as_dicts, flat, network, random_rows
@@ -74,6 +75,16 @@ def test_dim_krum_is_algorithm_1(rounds, alpha):
         result = rule(x)
         assert result.selected == chosen
         assert list(result.scores.values()) == pytest.approx(memory, rel=1e-6)
+        assert_matches(result.update, mean)
+
+
+def test_quorum_krum(rounds):
+    rule, memory = dimkrum.QuorumKrum(rho=0.1), 0
+    for x, exact in rounds * 2:
+        mean, chosen, memory = plain.quorum_krum(exact, 6, memory, TOLERANCE, MAX_RATIO, COSINE_ROUNDING)
+        result = rule(x)
+        assert result.selected == chosen
+        assert list(result.scores.values()) == pytest.approx(memory, rel=1e-5)
         assert_matches(result.update, mean)
 
 

@@ -295,7 +295,19 @@ def test_a_variance_that_most_clients_push_below_zero_stops_there(kind, lowest):
     assert (result.update["running_var"].tolist(), result.rejected) == ([lowest, 2], {})
 
 
-@every_rule(only={"dim-krum", "krum", "krum-f", "multi-krum", "multi-krum-f", "bulyan", "bulyan-f", "flame"})
+@every_rule(
+    only={
+        "dim-krum",
+        "quorum-krum",
+        "krum",
+        "krum-f",
+        "multi-krum",
+        "multi-krum-f",
+        "bulyan",
+        "bulyan-f",
+        "flame",
+    }
+)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_attacker_is_found_among_full_weights_that_differ_by_1e_4(name, device):
     for seed in range(5):

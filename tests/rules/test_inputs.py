@@ -60,7 +60,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@every_rule(only={"dim-krum", "median", "crfl", "foolsgold-history", "clipping+dim-krum"})
+@every_rule(only={"dim-krum", "quorum-krum", "median", "crfl", "foolsgold-history", "clipping+dim-krum"})
 def test_every_form_gives_the_result_of_the_matrix_in_its_own_structure(name, form):
     x = random_rows(N + 1)
     *updates, w = map(FORMS[form], x)

@@ -1,0 +1,84 @@
+"""The attacks that Quorum-Krum is built to withstand."""
+
+import pytest
+import torch
+
+import dimkrum
+from tests.rules.cases import random_rows
+
+N, D = 10, 2000
+
+
+def honest(seed):
+    """Updates that share a direction, as gradients of one objective do."""
+    shared, *own = random_rows(N + 1, D, seed)
+    return shared + torch.stack(own)
+
+
+def backdoored(seed):
+    x = honest(seed)
+    x[0, :20] += 10
+    return x
+
+
+def rule_after(rounds, updates):
+    rule = dimkrum.QuorumKrum(k=20)
+    for seed in range(rounds):
+        rule(updates(seed))
+    return rule
+
+
+def blending_in(seed):
+    """Client 0 sends an update that is more central than any honest one."""
+    x = honest(seed)
+    x[0] = (x[0] + x[1:].mean(0)) / 2
+    return x
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_colluders_gain_nothing_by_agreeing(count):
+    rule = dimkrum.QuorumKrum(k=20)
+    for seed in range(5):
+        x = honest(seed)
+        x[:count] = x[0] + x[:count] / 100
+        assert dimkrum.DimKrum(k=20, noise=0)(x).selected[0] == 0
+        assert min(rule(x).selected) >= count
+
+
+def test_a_bad_record_keeps_a_client_out_of_a_round_in_which_it_looks_honest():
+    x = honest(9)
+    x[0] *= 0.9
+    assert 0 in dimkrum.QuorumKrum(k=20)(x).selected
+    assert 0 not in rule_after(3, backdoored)(x).selected
+
+
+def test_a_good_record_does_not_admit_a_bad_update():
+    def others_falter(seed):
+        x = honest(seed)
+        x[1 + seed % 9] *= 100
+        return x
+
+    result = rule_after(18, others_falter)(backdoored(99))
+    assert sorted(result.scores, key=result.scores.get).index(0) <= N // 2
+    assert 0 not in result.selected
+
+
+def test_no_credit_can_be_saved_up():
+    scores = rule_after(10, blending_in)(honest(99)).scores
+    assert min(scores.values()) >= 2 * sum(0.9**age for age in range(11)) - 1e-9
+
+
+@pytest.mark.parametrize("escape", ["new id", "stays away"])
+def test_a_bad_record_cannot_be_shed(escape):
+    rule, x = rule_after(5, backdoored), honest(9)
+    for seed in range(60 if escape == "stays away" else 0):
+        rule(honest(seed)[1:], range(1, N))
+    x[0] *= 0.9
+    attacker = -1 if escape == "new id" else 0
+    assert attacker not in rule(x, [attacker, *range(1, N)]).selected
+
+
+def test_one_huge_update_does_not_shut_newcomers_out_for_long():
+    rule = rule_after(1, lambda seed: honest(seed) * torch.tensor([1e37] + [1] * (N - 1))[:, None])
+    scores = rule(honest(1), [-1, *range(1, N)]).scores
+    assert scores[-1] < 3 * scores[1]
