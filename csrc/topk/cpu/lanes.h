@@ -81,11 +81,12 @@ class SumAbove : KeyLanes<Work> {
     }
     if (!nonfinite && (past_window || above != counts >> 16)) {
       const Keys summed_above = past_window ? L::all(F::kInfinity) : below_window_;
+      KeyOf<Work> outside[(kMaxVectors + 1) * L::kLanes];
+      int count = 0;
       replay([&](Keys keys) {
-        KeyOf<Work> outside[L::kLanes];
-        const int count = simd::compress(outside, keys, simd::greater_bits(keys, bound_) & ~simd::greater_bits(keys, summed_above));
-        for (int i = 0; i < count; ++i) sum_.add(outside[i]);
+        count += simd::compress(outside + count, keys, simd::greater_bits(keys, bound_) & ~simd::greater_bits(keys, summed_above));
       });
+      add_each(outside, count, sum_);
     }
     return above;
   }
@@ -93,6 +94,22 @@ class SumAbove : KeyLanes<Work> {
   bool nonfinite = false;
 
  private:
+  // Many float32 keys are first summed in bins of a few binades, at one addition each.
+  static void add_each(const KeyOf<Work>* keys, int count, ExactSum<Work>& sum) {
+    constexpr int kBinades = 8, kBins = 256 / kBinades;
+    if (F::kWide || count < kBins) {
+      for (int i = 0; i < count; ++i) sum.add(keys[i]);
+      return;
+    }
+    uint64_t bins[kBins] = {};
+    for (int i = 0; i < count; ++i) {
+      const unsigned position = sum.position(keys[i]);
+      bins[position / kBinades] += sum.mantissa(keys[i]) << position % kBinades;
+    }
+    for (int bin = 0; bin < kBins; ++bin)
+      if (bins[bin]) sum.add_shifted(bins[bin], bin * kBinades);
+  }
+
   const int window_;
   const Keys bound_, below_window_;
   ExactSum<Work>& sum_;
