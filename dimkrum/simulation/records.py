@@ -1,6 +1,7 @@
 """What a run leaves behind: one small JSON file."""
 
 import json
+import math
 import platform
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -61,6 +62,13 @@ class Record:
     def attacker_admissions(self) -> int:
         """The number of rounds in which an attacker was admitted."""
         return sum(not set(self.attackers).isdisjoint(result.admitted) for result in self.rounds)
+
+    @property
+    def shut_out(self) -> list[int]:
+        """The honest clients that were never admitted in the last third of the rounds."""
+        late = self.rounds[-math.ceil(len(self.rounds) / 3) :]
+        admitted = {client for result in late for client in result.admitted}
+        return sorted(set(range(self.config["clients"])) - admitted - set(self.attackers))
 
     def to_json(self) -> str:
         """One line for each part, with the rounds stored by column and empty columns left out."""

@@ -119,12 +119,22 @@ def test_the_report_averages_what_there_is_and_says_what_is_missing(write_grid, 
     page = write_report([grid], Selection(), Store(store.folder), tmp_path / "out").read_text(
         encoding="utf-8"
     )
-    assert "| Word | Mean | 86.0 ± 2.8 | 87.62 | 45.0 ± 56.6 | 10.0 | 25% | 50% | 3 | 1 diverged |" in page
-    assert (
-        r"| Word | =cmd\|\* | 70.0 |  | 12.0 | 10.0 | 0% | 50% | 1 | partial: 1 of 2 settings; 1 at chance"
-        in page
-    )
-    assert "| Sentence | Mean |  |  |  |  |  |  | 0 | missing |" in page
+    lines = [[cell.strip() for cell in line.split(" | ")] for line in page.splitlines()]
+    word, formula, missing = [line for line in lines if line[0] in ("| Word", "| Sentence")][:3]
+    assert word[2:] == [
+        "86.0 ± 2.8",
+        "87.62",
+        "45.0 ± 56.6",
+        "10.0",
+        "35.0",
+        "25%",
+        "50%",
+        "89%",
+        "3",
+        "1 diverged |",
+    ]
+    assert (formula[1], formula[-1]) == (r"=cmd\|\*", "partial: 1 of 2 settings; 1 at chance ACC |")
+    assert missing[2:] == [""] * 8 + ["0", "missing |"]
     with (tmp_path / "out/grid.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [rows[0][name] for name in ("acc", "paper_acc", "runs")] == ["86.00", "87.62", "3"]

@@ -32,7 +32,7 @@ class _Recipe(NamedTuple):
 
 def paraphrase_paths(folder: Path, dataset: str) -> list[Path]:
     """Where the paraphrases of the training and the test set lie."""
-    return [folder / Path(dataset).stem / f"syntactic_{split}.parquet" for split in SPLITS]
+    return [folder / Path(dataset).name / f"syntactic_{split}.parquet" for split in SPLITS]
 
 
 class DataLibrary:

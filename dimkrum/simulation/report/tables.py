@@ -11,12 +11,23 @@ from dimkrum.simulation.report.cells import CellResults, Metric
 
 LEGEND = (
     "ACC and ASR are percentages after the last round: the mean ± the standard deviation between seeds. "
-    "Floor is the ASR without the trigger. Backdoored is the share of runs whose ASR ended nearer 100 than "
-    "its floor. Admitted is the share of rounds in which the rule used an attacker's update. Diverged and "
-    "failed runs are counted in the notes and left out of the means. A partial cell lacks some of the "
-    "settings that it averages over, so it is not comparable with the paper's. A run at chance ACC ended "
-    f"less than {CHANCE_MARGIN:g} points above the best constant answer; it stays in the means."
+    "Floor is the ASR without the trigger, and Above floor is ASR minus floor. Backdoored is the share of "
+    "runs whose ASR ended nearer 100 than its floor. Admitted is the share of rounds in which the rule used "
+    "an attacker's update. Shut out is the share of honest clients that it never used in the last third of "
+    "the rounds. Diverged and failed runs are counted in the notes and left out of the means. A run at "
+    f"chance ACC ended less than {CHANCE_MARGIN:g} points above the best constant answer; it stays in the "
+    "means. A partial cell lacks some of the settings that it averages over, so it is not comparable with "
+    "the paper's."
 )
+
+
+def _above_floor(record: Record) -> float | None:
+    last = record.rounds[-1]
+    return None if last.asr is None or last.floor is None else last.asr - last.floor
+
+
+def _shut_out(record: Record) -> float:
+    return 100 * len(record.shut_out) / (record.config["clients"] - len(record.attackers))
 
 
 def _admitted(record: Record) -> float | None:
@@ -27,8 +38,10 @@ _METRICS: dict[str, Metric] = {
     "acc": lambda record: record.rounds[-1].acc,
     "asr": lambda record: record.rounds[-1].asr,
     "floor": lambda record: record.rounds[-1].floor,
+    "above_floor": _above_floor,
     "backdoored": lambda record: None if record.backdoored is None else 100 * record.backdoored,
     "admitted": _admitted,
+    "shut_out": _shut_out,
 }
 
 
@@ -67,9 +80,11 @@ def markdown_table(summaries: Sequence[dict[str, Any]]) -> str:
     for name in ("acc", "asr"):
         columns[name.upper()] = [number(s[name]) + number(s[f"{name}_std"], " ± {:.1f}") for s in summaries]
         columns[f"Paper's {name.upper()}"] = [number(s[f"paper_{name}"], "{:.2f}") for s in summaries]
-    columns["Floor"] = [number(summary["floor"]) for summary in summaries]
-    for name in ("backdoored", "admitted"):
-        columns[name.title()] = [number(summary[name], "{:.0f}%") for summary in summaries]
+    for name in ("floor", "above_floor", "backdoored", "admitted", "shut_out"):
+        template = "{:z.1f}" if name.endswith("floor") else "{:.0f}%"
+        columns[name.replace("_", " ").capitalize()] = [
+            number(summary[name], template) for summary in summaries
+        ]
     columns["Runs"] = [str(summary["runs"]) for summary in summaries]
     columns["Notes"] = [summary["notes"] for summary in summaries]
     filled = {title: cells for title, cells in columns.items() if any(cells)}
