@@ -11,8 +11,8 @@ from dimkrum.ops.triton.columns.launch import address_of, count_tiles, launch
 from dimkrum.ops.triton.columns.network import window_mean_by_network
 
 MOST_NETWORK_ROWS = 64  # a network is compiled for each n, which past this takes many seconds
-THREAD_VALUES = 40
-WARP_VALUES, MOST_WARPS = 2048, 8
+THREAD_VALUES = 40  # in the network
+WARP_VALUES, MOST_WARPS = 2048, 8  # in bisection
 
 
 def window_mean(matrix: Matrix, block: Block, window: Window, out: Tensor, alarm: Tensor | None) -> None:

@@ -17,8 +17,9 @@ from dimkrum.ops.triton.columns.launch import TRITON_TYPES, count_shares, launch
 from dimkrum.ops.triton.columns.tiles import widen
 
 ONE_TILE_ROWS, SIDE = 12, 8  # what a thread's registers hold
-STEPS, WARPS, WAVES = 4, 1, 4
-MOST_TERMS = 128  # in a float32 sum
+STEPS, WARPS = 4, 1  # STEPS columns of each row are in flight
+SHARE_WEIGHT = 2  # each share ends in a costly reduction, so there are fewer than the GPU has warps
+MOST_TERMS = 64  # in a float32 sum
 
 
 @triton.constexpr_function
@@ -123,7 +124,7 @@ def _pair_sums(
 
 def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, origin: int | None) -> Tensor:
     n, width, wide = block.n, block.stop - block.start, work == torch.float64
-    whole = n <= (ONE_TILE_ROWS if not wide else SIDE)
+    whole = n <= (SIDE if wide else ONE_TILE_ROWS)
     side = n if whole else SIDE // (1 + wide)
     groups = -(-n // side)
     tiles = groups * (groups + 1) // 2
@@ -131,7 +132,7 @@ def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, o
     steps = STEPS if whole else STEPS // 2
     stride = lanes * steps
     shares = count_shares(
-        block, WAVES * WARPS * tiles, -(-width // (4 * stride)), 8 * n * n, matrix.scratch_bytes
+        block, SHARE_WEIGHT * WARPS * tiles, -(-width // (4 * stride)), 8 * n * n, matrix.scratch_bytes
     )
     chunks = shares * -(-width // (shares * lanes * MOST_TERMS))  # the same number for each share
     chunk = -(-width // (chunks * stride)) * stride

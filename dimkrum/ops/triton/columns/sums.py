@@ -150,10 +150,10 @@ def weighted_sums(
     reaches = (noise.reaches(matrix, block).astype(np.int64),) if noise and noise.exempt else ()
     table = upload(terms.table(*reaches), block)
     address = table.data_ptr()
-    kind, randomness = 0, (0, 0, 0)
+    kind, randomness = NO_NOISE, (0, 0, 0)
     if noise is not None:
         flags = address + 8 * (len(table) - block.segments) if reaches else 0
-        kind, randomness = 1 + noise.adaptive, (flags, float_bits(noise.scale), noise.seed)
+        kind, randomness = ADAPTIVE if noise.adaptive else FIXED, (flags, float_bits(noise.scale), noise.seed)
     values = address, count, *randomness, out.data_ptr(), out.stride(0), address_of(alarm)
     constants = (
         TRITON_TYPES[out.dtype],
