@@ -14,7 +14,8 @@ from dimkrum.rules.offsets import Offsets, cosines
 from dimkrum.rules.options import check_number, check_whole
 from dimkrum.updates import Cohort
 
-TOLERANCE = 1.25  # a top-K radius past this many times the usual one is refused whatever the record
+# A top-K radius or a norm past this many times the usual one goes to the back, whatever the record.
+GAP_TOLERANCE, NORM_TOLERANCE = 1.25, 2.0
 MAX_RATIO = 4.0  # keeps one client's 1e38 out of the memory that newcomers start from
 COSINE_ROUNDING = 1e-4  # far above the error of a cosine, so that parallel updates tie
 
@@ -60,7 +61,8 @@ class QuorumKrum(Rule):
     def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
         offsets, quorum = Offsets(cohort.matrix, cohort.origin("QuorumKrum")), majority(len(cohort.ids))
         gaps = np.sort(finite_topk_distances(cohort.matrix, self.rho, self.k, self.backend))
-        angles = 1 - cosines(offsets.products())
+        products = offsets.products()
+        angles = 1 - cosines(products)
         np.fill_diagonal(angles, 0)
         angles.sort()
         by_gap = _relative(gaps[:, quorum - 1], quorum)
@@ -71,7 +73,9 @@ class QuorumKrum(Rule):
         # Being better than usual earns nothing, so that no credit can be saved up for an attack.
         scores = np.maximum(by_gap, 1) + np.maximum(by_angle, 1)
         totals, memory = remember(round_.state, cohort.ids, scores, float(self.memory))
-        selected = sorted(np.lexsort((by_gap + by_angle, totals, by_gap > TOLERANCE))[:quorum].tolist())
+        by_norm = _relative(np.sqrt(products.diagonal()), quorum)
+        excess = np.maximum(np.maximum(by_gap / GAP_TOLERANCE, by_norm / NORM_TOLERANCE), 1)
+        selected = sorted(np.lexsort((by_gap + by_angle, totals, excess))[:quorum].tolist())
         return Outcome(ops.mean(cohort.matrix, selected, check=False), selected, totals, memory)
 
 

@@ -16,7 +16,7 @@ def dim_krum(x, k, memory, alpha=0.9):
     return x[chosen].mean(0), chosen, memory
 
 
-def quorum_krum(x, k, memory, tolerance, cap, rounding):
+def quorum_krum(x, k, memory):
     """One round: the mean, the clients admitted, and the new memory."""
     n, half = len(x), len(x) // 2
     gap, angle = np.zeros(n), np.zeros(n)
@@ -24,10 +24,12 @@ def quorum_krum(x, k, memory, tolerance, cap, rounding):
         others = np.delete(x, i, 0)
         gap[i] = sorted(np.sort(np.abs(own - other))[-k:].mean() for other in others)[half - 1]
         angles = sorted(1 - own @ other / norm(own) / norm(other) for other in others)
-        angle[i] = angles[half - 1] + (angles[half - 1] - angles[0]) + rounding
-    gap, angle = (np.minimum(radii / sorted(radii)[half], cap) for radii in (gap, angle))
+        angle[i] = angles[half - 1] + (angles[half - 1] - angles[0]) + 1e-4
+    gap, angle, size = (np.minimum(own / sorted(own)[half], 4) for own in (gap, angle, norm(x, axis=1)))
     memory = np.maximum(gap, 1) + np.maximum(angle, 1) + 0.9 * memory
-    ranking = sorted(range(n), key=lambda i: (gap[i] > tolerance, memory[i], gap[i] + angle[i]))
+    ranking = sorted(
+        range(n), key=lambda i: (max(gap[i] / 1.25, size[i] / 2, 1), memory[i], gap[i] + angle[i])
+    )
     chosen = sorted(ranking[: half + 1])
     return x[chosen].mean(0), chosen, memory
 

@@ -6,7 +6,6 @@ import torch
 
 import dimkrum
 from dimkrum import AAA, Bucketing, Compose, NearestNeighborMixing, NormClipping
-from dimkrum.rules.quorum_krum import COSINE_ROUNDING, MAX_RATIO, TOLERANCE
 from tests.rules import definitions as plain
 from tests.rules import peers
 from tests.rules.cases import DEVICES, SHAPES, as_dicts, flat, network, random_rows
@@ -78,10 +77,21 @@ def test_dim_krum_is_algorithm_1(rounds, alpha):
         assert_matches(result.update, mean)
 
 
+def test_quorum_krum_refuses_a_large_norm_made_of_small_changes():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(10, 20_000, generator=generator)
+    x *= torch.rand(x.shape, generator=generator) < 0.002
+    x[0] = x[1:].mean(0) + 0.3 * torch.randn(20_000, generator=generator).sign()
+    assert 0 in dimkrum.DimKrum()(x).selected
+    result = dimkrum.QuorumKrum(rho=1e-3)(x)
+    assert result.scores[0] <= sorted(result.scores.values())[5]  # its score alone would admit it
+    assert 0 not in result.selected
+
+
 def test_quorum_krum(rounds):
     rule, memory = dimkrum.QuorumKrum(rho=0.1), 0
     for x, exact in rounds * 2:
-        mean, chosen, memory = plain.quorum_krum(exact, 6, memory, TOLERANCE, MAX_RATIO, COSINE_ROUNDING)
+        mean, chosen, memory = plain.quorum_krum(exact, 6, memory)
         result = rule(x)
         assert result.selected == chosen
         assert list(result.scores.values()) == pytest.approx(memory, rel=1e-5)
