@@ -12,7 +12,8 @@ void sum_tile(const Wide* values, int64_t stride, int64_t n, const double* const
   Wide sums[kSums * kVectors] = {};
   for (int64_t row = 0; row < n; ++row) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kSums * kVectors; ++i) sums[i] += weights[i / kVectors][row] * values[row * stride + i % kVectors];
+    for (int i = 0; i < kSums * kVectors; ++i)
+      sums[i] += weights[i / kVectors][row] * values[row * stride + i % kVectors];
   }
 #pragma GCC unroll 16
   for (int i = 0; i < kSums * kVectors; ++i) results[i / kVectors * stride + i % kVectors] = sums[i];
@@ -25,7 +26,8 @@ bool dense_sums(Block block, Limits limits, Doubles weights, int64_t num_sums, O
   const auto allocate = [&](Arena& arena) {
     return std::pair{Panel<double>(arena, n, num_vectors), arena.take<Wide>(kSums * (num_vectors + 1))};
   };
-  return map_spans(block, limits, n + num_sums + n * num_sums / 8, allocate, [&](auto& buffers, int64_t first, int64_t last) {
+  return map_spans(block, limits, n + num_sums + n * num_sums / 8, allocate,
+                   [&](auto& buffers, int64_t first, int64_t last) {
     auto [panel, results] = buffers;
     bool finite = true;
     for (; first < last; first += panel.width()) {

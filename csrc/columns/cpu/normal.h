@@ -57,7 +57,8 @@ DIMKRUM_INLINE Floats radius(Words random) {
 DIMKRUM_INLINE Floats cosine(Words phase) {
   const Floats x = 1.57079633f - absolute(__builtin_convertvector(Ints(phase), Floats)) * (3.14159265f * 0x1p-31f);
   const Floats x2 = x * x;
-  return x * (1 + x2 * (-1.f / 6 + x2 * (1.f / 120 + x2 * (-1.f / 5040 + x2 * (1.f / 362880 - x2 * (1.f / 39916800))))));
+  return x *
+         (1 + x2 * (-1.f / 6 + x2 * (1.f / 120 + x2 * (-1.f / 5040 + x2 * (1.f / 362880 - x2 * (1.f / 39916800))))));
 }
 
 DIMKRUM_INLINE void box_muller(Words first, Words second, float* draws) {

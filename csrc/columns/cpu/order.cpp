@@ -53,7 +53,8 @@ bool run_in(const Block& block, Limits limits, Window window, Output out) {
         panel.prefetch_rows(index * rows_per_sort, min_of((index + 1) * rows_per_sort, n));
         sorter.sort(panel.row(0) + index, panel.stride(), sorted);
         for (int part = 0; part < kParts; ++part)
-          means[index * kParts + part] = mean_of(reinterpret_cast<const Work*>(sorted) + part * kLanes<double>, n, window, share);
+          means[index * kParts + part] =
+              mean_of(reinterpret_cast<const Work*>(sorted) + part * kLanes<double>, n, window, share);
       }
       write_results(out, first - block.start, means, count);
     }

@@ -89,7 +89,8 @@ class PairSums {
     const auto allocate = [&](Arena& arena) { return Panel<Work>(arena, origin_place() + 1, kPanelVectors); };
     run_tasks(limits, spans.count() * num_pairs, allocate, [&](Panel<Work>& panel, int64_t task) {
       const auto [left, right] = groups_[task % num_pairs];
-      add_span(panel, left, right, spans.first(task / num_pairs), spans.last(task / num_pairs), &sums[task * task_sums]);
+      add_span(panel, left, right, spans.first(task / num_pairs), spans.last(task / num_pairs),
+               &sums[task * task_sums]);
       return true;
     });
     std::fill_n(totals, n_ * n_, 0.0);
@@ -105,10 +106,12 @@ class PairSums {
   void add_span(Panel<Work>& panel, Group left, Group right, int64_t first, int64_t last, double* sums) const {
     const bool same = left.first_row == right.first_row;
     const int64_t right_place = same ? 0 : kGroup, num_places = right_place + right.num_rows;
-    const int64_t num_tiles = same ? left.num_tiles() * (left.num_tiles() + 1) / 2 : left.num_tiles() * right.num_tiles();
+    const int64_t num_tiles =
+        same ? left.num_tiles() * (left.num_tiles() + 1) / 2 : left.num_tiles() * right.num_tiles();
     const int64_t rows_per_tile = ceil_div(num_places, num_tiles);
     for (; first < last; first += panel.width()) {
-      const int64_t end = min_of(last, first + panel.width()), num_vectors = ceil_div<int64_t>(end - first, kLanes<Work>);
+      const int64_t end = min_of(last, first + panel.width()),
+                    num_vectors = ceil_div<int64_t>(end - first, kLanes<Work>);
       if (origin_ >= 0) panel.template fill<false>(block_, first, end, origin_, 1, origin_place());
       fill(panel, left, 0, first, end);
       if (!same) fill(panel, right, right_place, first, end);
@@ -119,7 +122,8 @@ class PairSums {
           fetched += rows_per_tile;
           const auto& by_rows = same && i == j ? kAddTile<Work, kProducts, true> : kAddTile<Work, kProducts, false>;
           const auto add = by_rows[min_of<int64_t>(kSide, right.num_rows - j * kSide) - 1];
-          add(panel.row(i * kSide), panel.row(right_place + j * kSide), num_vectors, sums + (i * side_tiles_ + j) * kTilePairs);
+          add(panel.row(i * kSide), panel.row(right_place + j * kSide), num_vectors,
+              sums + (i * side_tiles_ + j) * kTilePairs);
         }
       }
     }
@@ -141,7 +145,8 @@ class PairSums {
       for (int64_t j = left.first_row == right.first_row ? i : 0; j < right.num_rows; ++j) {
         const int64_t row = left.first_row + i, column = right.first_row + j;
         const int64_t tile = i / kSide * side_tiles_ + j / kSide;
-        totals[column * n_ + row] = totals[row * n_ + column] += sums[tile * kTilePairs + i % kSide * kSide + j % kSide];
+        totals[column * n_ + row] = totals[row * n_ + column] +=
+            sums[tile * kTilePairs + i % kSide * kSide + j % kSide];
       }
     }
   }

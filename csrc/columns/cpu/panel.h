@@ -28,7 +28,8 @@ class Panel {
     dispatch_dtype(block.dtype, [&](auto stored) {
       row_bytes_ = width_ * sizeof stored;
       block.for_each_run(first, last, [&](int64_t segment, int64_t offset, int64_t column, int64_t count) {
-        finite &= copy<kCheck, decltype(stored)>(block, segment, offset, count, first_row, num_rows, place, column - first);
+        finite &=
+            copy<kCheck, decltype(stored)>(block, segment, offset, count, first_row, num_rows, place, column - first);
       });
     });
     if ((last - first) % kLanes<Work>) {
@@ -47,8 +48,8 @@ class Panel {
 
  private:
   template <bool kCheck, class Stored>
-  __attribute__((noinline)) bool copy(const Block block, int64_t segment, int64_t offset, int64_t count, int64_t first_row,
-                                      int64_t num_rows, int64_t place, int64_t column) {
+  __attribute__((noinline)) bool copy(const Block block, int64_t segment, int64_t offset, int64_t count,
+                                      int64_t first_row, int64_t num_rows, int64_t place, int64_t column) {
     FiniteCheck check;
     const int64_t whole = count / kLanes<Work> * kLanes<Work>, stride = stride_ * kLanes<Work>;
     Work* to = reinterpret_cast<Work*>(row(place)) + column;

@@ -11,7 +11,13 @@ namespace {
 // What all threads share.
 struct Plan {
   Plan(const Block& block, Limits limits, Cutoffs cutoffs)
-      : block(block), n(block.num_clients), num_vectors(panel_vectors(n, limits)), cutoffs(cutoffs), all(n), others(n - 1), reciprocals(n) {
+      : block(block),
+        n(block.num_clients),
+        num_vectors(panel_vectors(n, limits)),
+        cutoffs(cutoffs),
+        all(n),
+        others(n - 1),
+        reciprocals(n) {
     for (int64_t gap = 1; gap < n; ++gap) reciprocals[gap] = 1.0 / gap;
   }
 
@@ -30,7 +36,8 @@ Wide median(const Wide* sorted, int64_t n) { return median_of(reinterpret_cast<c
 class Lines {
  public:
   Lines(Arena& arena, const Plan& plan) : panel(arena, plan.n, plan.num_vectors), plan_(plan) {
-    for (Wide** buffer : {&values, &fits, &confidences, &sorted_, &slopes_, &offsets_}) *buffer = arena.take<Wide>(plan.n);
+    for (Wide** buffer : {&values, &fits, &confidences, &sorted_, &slopes_, &offsets_})
+      *buffer = arena.take<Wide>(plan.n);
     results = arena.take<Wide>(max_of(plan.n, plan.num_vectors));
   }
 

@@ -16,7 +16,8 @@ constexpr void for_each_comparator(int n, int run, Visit visit) {
       const int stop = min_of(start + 2 * run, n);
       for (int gap = run; gap; gap /= 2)
         for (int first = start + gap % run; first + gap < stop; first += 2 * gap)
-          for (int low = first; low < min_of(first + gap, stop - gap); ++low) visit(Comparator{uint16_t(low), uint16_t(low + gap)});
+          for (int low = first; low < min_of(first + gap, stop - gap); ++low)
+            visit(Comparator{uint16_t(low), uint16_t(low + gap)});
     }
   }
 }

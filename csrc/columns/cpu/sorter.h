@@ -28,7 +28,8 @@ class Sorter {
 // The median of `n` sorted vectors, for the lanes of one float64 vector. Halves cannot overflow.
 template <class Work>
 DIMKRUM_INLINE Wide median_of(const Work* sorted, int64_t n) {
-  return 0.5 * simd::load<double>(sorted + (n - 1) / 2 * kLanes<Work>) + 0.5 * simd::load<double>(sorted + n / 2 * kLanes<Work>);
+  return 0.5 * simd::load<double>(sorted + (n - 1) / 2 * kLanes<Work>) +
+         0.5 * simd::load<double>(sorted + n / 2 * kLanes<Work>);
 }
 
 }  // namespace dimkrum::columns

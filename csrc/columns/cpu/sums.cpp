@@ -29,7 +29,8 @@ struct Tile {
     int64_t at = 0;
     for (; at + kStep <= count; at += kStep) {
       visit(at / kLanes<double>, [at](const Stored* row, Wide* vectors) {
-        for (size_t byte = 0; byte < kStep * sizeof *row; byte += kLineBytes) prefetch(uintptr_t(row + at) + kAhead * sizeof *row + byte);
+        for (size_t byte = 0; byte < kStep * sizeof *row; byte += kLineBytes)
+          prefetch(uintptr_t(row + at) + kAhead * sizeof *row + byte);
         for (int i = 0; i < kStepVectors; ++i) vectors[i] = simd::load<double>(row + at + i * kLanes<double>);
       });
     }
@@ -73,7 +74,8 @@ void add_terms(const Tile<Stored> tile, const Terms& terms, int64_t sum, Buffers
     for (int64_t row = 0; row < num_rows; ++row) rows[row] = tile.row(terms.rows[term + row]);
 
     tile.for_each_step([&](int64_t index, auto read) __attribute__((always_inline)) {
-      Wide values[kStepVectors], origin[kStepVectors], sums[kStepVectors], deviations[kStepVectors], squares[kStepVectors];
+      Wide values[kStepVectors], origin[kStepVectors], sums[kStepVectors], deviations[kStepVectors],
+          squares[kStepVectors];
       if constexpr (kWithSpread) read(first_row, origin);
       for (int i = 0; i < kStepVectors; ++i) {
         sums[i] = deviations[i] = squares[i] = Wide{};

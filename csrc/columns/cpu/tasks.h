@@ -39,7 +39,9 @@ bool run_tasks(Limits limits, int64_t num_tasks, Allocate allocate, Run run) {
   allocate(counter);
   const int64_t bytes = counter.used();
   const int threads = std::clamp<int64_t>(limits.scratch_bytes / 2 / bytes, 1, min_of(limits.num_threads, num_tasks));
-  struct alignas(kLineBytes) Line { char bytes[kLineBytes]; };
+  struct alignas(kLineBytes) Line {
+    char bytes[kLineBytes];
+  };
   // Allocated here, since an exception cannot leave a parallel region.
   const std::unique_ptr<Line[]> memory(new Line[threads * bytes / kLineBytes]);
   std::atomic<int> next_thread{0};

@@ -11,7 +11,9 @@ using simd::Vec;
 using Wide = Vec<double>;
 
 template <class V>
-DIMKRUM_INLINE V absolute(V values) { return V(Vec<uint64_t>(values) & ~Vec<uint64_t>(-V{})); }  // -0 is the sign bit
+DIMKRUM_INLINE V absolute(V values) {
+  return V(Vec<uint64_t>(values) & ~Vec<uint64_t>(-V{}));
+}  // -0 is the sign bit
 
 DIMKRUM_INLINE double sum_lanes(Wide values) {
   double sum = 0;
@@ -23,7 +25,9 @@ DIMKRUM_INLINE double sum_lanes(Wide values) {
 class FiniteCheck {
  public:
   template <class V>
-  DIMKRUM_INLINE void see(V values) { bits_ |= Vec<uint64_t>(values - values); }
+  DIMKRUM_INLINE void see(V values) {
+    bits_ |= Vec<uint64_t>(values - values);
+  }
 
   bool passed() const {
     uint64_t any = 0;

@@ -157,7 +157,7 @@ def weighted_sums(
     values = address, count, *randomness, out.data_ptr(), out.stride(0), address_of(alarm)
     constants = (
         TRITON_TYPES[out.dtype],
-        kind,
+        kind.value,
         even_batch(-(-len(terms.rows) // count), MOST_IN_FLIGHT),
         SUM_LANES,
     )

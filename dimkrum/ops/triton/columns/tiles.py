@@ -11,7 +11,7 @@ from dimkrum.ops.triton.addressing import find_segment, origin_of, pointer_to
 
 
 @triton.constexpr_function
-def largest(dtype):
+def _largest(dtype):
     return {"fp16": 65504.0, "bf16": 2.0**127 * (2 - 2**-7), "fp32": 2.0**127 * (2 - 2**-23)}.get(
         dtype.name, 1.7976931348623157e308
     )
@@ -58,7 +58,7 @@ def store_results(pointers, results, inside):
     dtype: tl.constexpr = pointers.dtype.element_ty
     if dtype != tl.float64:
         results = results.to(tl.float32)
-    limit = tl.full((), largest(dtype), results.dtype)
+    limit = tl.full((), _largest(dtype), results.dtype)
     tl.store(pointers, tl.maximum(tl.minimum(results, limit), -limit).to(dtype), inside)
 
 
