@@ -3,10 +3,15 @@
 On a GPU, test_training_fast.py adds longer rounds, and test_gpu_training_full_size.py the paper's sizes.
 """
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
-from dimkrum.simulation.models import PAD
+from dimkrum.simulation.models import PAD, MnistCNN, TextCNN
 from dimkrum.simulation.training import EMPTY, Constraints, PlainTrainer, TrainingSettings
 from tests.simulation.training_cases import (
     MODELS,
@@ -20,7 +25,7 @@ from tests.simulation.training_cases import (
 
 pytest.importorskip("triton")
 
-from dimkrum.simulation.training.gpu import GpuTrainer
+from dimkrum.simulation.training.gpu import GpuTrainer, fast_trainer_type
 from dimkrum.simulation.training.gpu import trainer as gpu_trainer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -125,3 +130,25 @@ def test_dropout_scales_features_and_their_gradients_by_one_mask(name):
     kept = dropped[0] != 0
     assert 0.2 < kept.sum() / (whole[0] != 0).sum() < 0.8
     assert_close(dropped, 2 * whole * kept, 1e-8)
+
+
+def test_other_models_and_optimizers_are_left_to_the_plain_loop():
+    adam = TrainingSettings()
+    assert fast_trainer_type(small_model("bigru"), adam) is GpuTrainer
+    assert fast_trainer_type(small_model("bigru"), TrainingSettings(optimizer="sgd")) is None
+    assert fast_trainer_type(MnistCNN(), adam) is None
+    assert fast_trainer_type(TextCNN(vocab_size=10, num_classes=1000), adam) is None
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_a_gpu():
+    # The interpreter accepts code that the compiler rejects.
+    run = subprocess.run(
+        [sys.executable, "-m", "tests.simulation.compile_training_kernels"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    assert len(set(run.stdout.split())) == 11

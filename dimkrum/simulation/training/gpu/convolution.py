@@ -12,8 +12,8 @@ from dimkrum.simulation.training.gpu.network import Matrices
 from dimkrum.simulation.training.gpu.packing import affine
 from dimkrum.simulation.training.gpu.plan import Texts
 
-POOL = {"starts": 8, "filters": 128, "warps": 2}
-UNPOOL = {"pairs": 8192, "slots": 256, "warps": 4}
+_POOL_STARTS, _POOL_FILTERS, _POOL_WARPS = 8, 128, 2
+_UNPOOL_PAIRS, _UNPOOL_SLOTS, _UNPOOL_WARPS = 8192, 256, 4  # pairs of examples that a program compares
 
 
 class ConvolutionEncoder:
@@ -48,11 +48,11 @@ class ConvolutionEncoder:
     ) -> tuple[Tensor, int]:
         _, clients, batch, length = texts.slots.shape
         capacity, starts = projected.shape[1], torch.empty_like(features, dtype=torch.int32)
-        num_blocks = len(self.windows) * triton.cdiv(self.filters, POOL["filters"])
+        num_blocks = len(self.windows) * triton.cdiv(self.filters, _POOL_FILTERS)
         pool_kernel[batch, num_blocks, clients](
             projected, texts.slots, texts.lengths, texts.step, texts.seeds, self._first_tap, features, starts,
             capacity, length, texts.dropout, self.filters, len(self.windows), sum(self.windows),
-            max(self.windows), features.shape[2], POOL["starts"], POOL["filters"], num_warps=POOL["warps"],
+            max(self.windows), features.shape[2], _POOL_STARTS, _POOL_FILTERS, num_warps=_POOL_WARPS,
         )  # fmt: skip
         return starts, capacity
 
@@ -69,10 +69,10 @@ class ConvolutionEncoder:
         num_columns = len(self._column_tap)
         transposed = feature_gradients.new_empty(clients, num_columns, capacity)
         block_batch = triton.next_power_of_2(batch)
-        block_columns = min(64, max(1, UNPOOL["pairs"] // block_batch**2))
+        block_columns = min(64, max(1, _UNPOOL_PAIRS // block_batch**2))
         unpool_kernel[triton.cdiv(num_columns, block_columns), clients](
             feature_gradients, starts, texts.slots, texts.step, self._column_feature, self._column_tap,
             transposed, capacity, batch, length, texts.dropout, num_columns, starts.shape[2],
-            block_columns, block_batch, UNPOOL["slots"], num_warps=UNPOOL["warps"],
+            block_columns, block_batch, _UNPOOL_SLOTS, num_warps=_UNPOOL_WARPS,
         )  # fmt: skip
         return transposed.mT

@@ -7,11 +7,15 @@ from contextlib import contextmanager
 import torch
 
 
+def _new_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
+
+
 class StepGraphs:
     """A stream, and one graph for each shape of step. Steps must keep no tensor that they allocate."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = _new_stream(device)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
     def run(self, step: Callable[..., None], *shape: Hashable) -> None:

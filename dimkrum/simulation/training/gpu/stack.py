@@ -15,7 +15,8 @@ from dimkrum.simulation.training.gpu.plan import Plan, Texts, capacity_for
 from dimkrum.simulation.training.settings import Constraints
 
 _EMBED_SLOTS = 4  # divides every capacity
-ADAM = {"block": 1024, "warps": 8, "row_warps": 4}
+# Four float32 values to a thread. With more, the narrower gradients pass through shared memory.
+_ADAM_BLOCK, _ADAM_WARPS, _ROW_WARPS = 1024, 8, 4
 
 
 class PackedConstraints(NamedTuple):
@@ -29,7 +30,10 @@ class PackedConstraints(NamedTuple):
 
 
 class Stack:
-    """Use: `load`, then for each stretch of steps `prepare` and run the steps, then read `state`."""
+    """Call `load`; for each stretch of steps `prepare`, `reach_first_uses` and `train`; then read `state`.
+
+    To tune embedding rows instead, call `load` and `choose_tuned`, then `prepare` and `tune`.
+    """
 
     def __init__(self, network: Network, shape: torch.Size, dtype: torch.dtype) -> None:
         """`shape` is the most that `prepare` will get: (clients, steps, batch, length)."""
@@ -94,7 +98,7 @@ class Stack:
         adam.reach_first_use_kernel[self.packing.vocab_size, len(weights)](
             self.state, self._constraints if self._is_constrained else None, self.plan.first_idle,
             self._schedule, weights.stride(0), self._schedule.stride(0), *self._row_sizes,
-            num_warps=ADAM["row_warps"],
+            num_warps=_ROW_WARPS,
         )  # fmt: skip
 
     def train(self, num_distinct: int, longest: int) -> None:
@@ -124,12 +128,12 @@ class Stack:
         adam.row_adam_kernel[capacity, clients](
             self.state, constraints, row_gradients, plan.distinct, plan.idle, schedule, plan.step,
             packing.size, schedule.stride(0), plan.max_distinct, *self._row_sizes,
-            num_warps=ADAM["row_warps"],
+            num_warps=_ROW_WARPS,
         )  # fmt: skip
-        adam.matrix_adam_kernel[triton.cdiv(packing.matrix_size, ADAM["block"]), clients](
+        adam.matrix_adam_kernel[triton.cdiv(packing.matrix_size, _ADAM_BLOCK), clients](
             self.state, constraints, self._gradients, self._operands, packing.is_weight, schedule,
             plan.num_steps, plan.step, packing.size, schedule.stride(0), packing.matrix_start,
-            packing.matrix_size, ADAM["block"], num_warps=ADAM["warps"],
+            packing.matrix_size, _ADAM_BLOCK, num_warps=_ADAM_WARPS,
         )  # fmt: skip
         plan.step.add_(1)
 

@@ -94,6 +94,7 @@ class GpuTrainer(PlainTrainer):
 
         for stretch in self._stretches(tokens):
             schedule = self._schedule(self.settings.learning_rate, self.step_counts[clients], stretch)
+            # Each stretch counts its steps from 0, so it needs its own dropout seeds.
             offset_seeds = [seed + (stretch.start << 32) for seed in seeds]
             extents = []
             for stack, share in stacks.items():
