@@ -15,9 +15,10 @@ _MEAN_WORDS = {"sst2": 10, "agnews": 47, "generated": 14, "amazon": 113, "imdb":
 _OVERHEAD_WORDS = 25  # what an example costs whatever its length
 _TYPICAL_ROWS = 60_000
 
-# Seconds for one unit of `workload`, from paper-scale rounds on one H100 and on two AMD EPYC cores.
+# Seconds for one unit of `workload`, until there are records to go by. The CPU's are from rounds on two
+# AMD EPYC cores; the GPU's are guesses.
 _DEFAULT_SECONDS = {
-    "cuda": {"textcnn": 2e-8, "bigru": 3e-7, "bilstm": 3e-7, "mnist-cnn": 3e-5},
+    "cuda": {"textcnn": 3e-8, "bigru": 3e-7, "bilstm": 3e-7, "mnist-cnn": 1e-5},
     "cpu": {"textcnn": 1.1e-6, "bigru": 3.2e-6, "bilstm": 4e-6, "mnist-cnn": 4e-5},
 }
 

@@ -151,6 +151,7 @@ def test_every_grid_runs_and_reports(cli, experiments, data_dir, tmp_path):
     paths = sorted(experiments.glob("*.toml"))
     assert set(PAPER_GRIDS) <= {path.stem for path in paths}
     common = [*paths, "--scale", "tiny", "--seeds", 1, "--results", tmp_path]
+    common += ["--only", "dataset=sst2,imdb,mnist"]  # with paraphrases, without them, and images
     code, out, _ = cli("reproduce", *common, "--data-dir", data_dir, "--device", "cpu")
     assert code == 0 and "0 diverged, 0 failed, 0 left" in out
     assert {json.loads(path.read_text())["status"] for path in tmp_path.glob("*.json")} == {"done"}
@@ -160,6 +161,6 @@ def test_every_grid_runs_and_reports(cli, experiments, data_dir, tmp_path):
     page = (tmp_path / "report/report.md").read_text(encoding="utf-8")
     assert "Scale: **tiny**" in page
     assert all("HiddenKiller" in line for line in page.splitlines() if line.endswith("missing |"))
-    assert "partial: 14 of 16 settings" in page
+    assert "partial: 7 of 8 settings" in page and "leave no run" not in page
     written = {path.name for path in (tmp_path / "report").iterdir()}
     assert {f"{name}.{'csv' if 'table' in name else 'png'}" for name in PAPER_GRIDS} <= written

@@ -113,6 +113,7 @@ def draw_indicators(path: Path, title: str, cells: Sequence[CellResults]) -> Non
                         )
             axes.axhline(1, color="grey", linewidth=0.8)
             axes.set(title=meaning, xlabel="Fraction of the dimensions", xscale="log", yscale="log")
+            axes.set_ylim(top=max(10, axes.get_ylim()[1]))  # so that it has two labelled ticks
             for axis in (axes.xaxis, axes.yaxis):  # the default labels need the math text that is off
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("")
