@@ -121,7 +121,9 @@ class Matrix:
 
     def _join(self, shards: Shards) -> None:
         own = [self.n, self._max_memory or 0, self.d, self._row_bytes, self.work_dtype.itemsize]
-        counts, budgets, widths, row_bytes, itemsizes = shards.gather(torch.tensor(own)).T.tolist()
+        counts, budgets, widths, row_bytes, itemsizes = shards.gather(
+            torch.tensor(own, device="cpu")
+        ).T.tolist()
         if len(set(counts)) > 1 or len(set(budgets)) > 1:
             raise ValueError(
                 f"every rank of group must pass the same clients and max_memory; "

@@ -24,11 +24,15 @@ class Shards:
     def sum(self, values: Tensor) -> Tensor:
         """Replace `values` by their sum over the ranks, and return them."""
         if self.group is not None:
-            only_gpu = dist.get_backend(self.group) == "nccl"
-            sent = (values.cuda() if only_gpu and not values.is_cuda else values).contiguous()
+            sent = values.to(self._carrier(values.device)).contiguous()
             dist.all_reduce(sent, group=self.group)
             values.copy_(sent)
         return values
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        """`device`, or else one that the group serves. A GPU machine's default group serves only GPUs."""
+        served = [entry.partition(":")[0] for entry in dist.get_backend_config(self.group).split(",")]
+        return device if device.type in served else torch.device(served[0])
 
     def gather(self, values: Tensor) -> Tensor:
         """Every rank's `values`, stacked in rank order."""
@@ -39,7 +43,7 @@ class Shards:
 
     def agree(self, value: int) -> int:
         """Rank 0's `value`, which must fit an int64."""
-        return value if self.group is None else int(self.gather(torch.tensor(value))[0])
+        return value if self.group is None else int(self.gather(torch.tensor(value, device="cpu"))[0])
 
     def secret_seed(self) -> int:
         """63 bits of the system's entropy, the same on every rank."""

@@ -182,10 +182,10 @@ def _agree(call: _Call, rejected: dict[ClientId, str]) -> dict[ClientId, str]:
     if group is None:
         return rejected and {id_: rejected[id_] for id_ in ids if id_ in rejected}
     shards = Shards(group)
-    rosters = shards.gather(torch.tensor([len(ids), zlib.crc32(ascii(ids).encode())]))
+    rosters = shards.gather(torch.tensor([len(ids), zlib.crc32(ascii(ids).encode())], device="cpu"))
     if (rosters != rosters[0]).any():
         raise ValueError("every rank of group must pass the same clients, with the same client_ids")
-    votes = shards.sum(torch.tensor([int(id_ in rejected) for id_ in ids])).tolist()
+    votes = shards.sum(torch.tensor([int(id_ in rejected) for id_ in ids], device="cpu")).tolist()
     return {
         id_: rejected.get(id_, "is malformed on another rank")
         for id_, vote in zip(ids, votes, strict=True)
