@@ -88,6 +88,14 @@ def test_streamed_distances_have_the_same_bits(x, backend, rho, staged):
     assert torch.equal(distances, dimkrum.topk_distances(x, rho))
 
 
+@pytest.mark.gpu
+def test_streaming_works_with_a_gpu_as_the_default_device(x, staged):
+    with torch.device("cuda"):
+        result = dimkrum.Median()(x, device="cuda")
+    assert staged
+    assert_same_round(result, dimkrum.Median()(x))
+
+
 def test_only_the_strided_tensors_are_copied(monkeypatch):
     clients = [[torch.randn(50, 40), torch.randn(30, 20, 10)] for _ in range(3)]
     expected, copied = dimkrum.topk_distances(clients, rho=0.01), set()

@@ -44,7 +44,7 @@ class UploadStage(Stage):
     """Two pinned and two device buffers, so that filling, uploading and computing overlap."""
 
     def __init__(self, n: int, width: int, dtype: torch.dtype, device: torch.device):
-        self._host = torch.empty(2, n, width, dtype=dtype, pin_memory=True)
+        self._host = torch.empty(2, n, width, dtype=dtype, device="cpu", pin_memory=True)
         self._device = torch.empty(2, n, width, dtype=dtype, device=device)
         self._compute, self._upload = torch.cuda.current_stream(device), torch.cuda.Stream(device)
         self._uploaded = [torch.cuda.Event(), torch.cuda.Event()]
