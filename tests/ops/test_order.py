@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dimkrum import ops
+from dimkrum.ops.columns import cpu
 from tests.backends import backend_fixture
 from tests.distributions import DISTRIBUTIONS, make_updates
 from tests.ops.column_cases import (
@@ -93,3 +94,11 @@ def test_impossible_windows_are_refused():
         ops.trimmed_mean(matrix, 2)
     with pytest.raises(ValueError, match="count must be from 1 to the 4"):
         ops.mean_around_median(matrix, 5)
+
+
+def test_kernels_get_numpy_counts_as_plain_ints(monkeypatch):
+    windows, matrix = [], ops.Matrix.from_stacked(torch.ones(5, 3))
+    monkeypatch.setattr(cpu, "window_mean", lambda matrix, block, window, *_: windows.extend(window))
+    ops.trimmed_mean(matrix, np.int64(1))
+    ops.mean_around_median(matrix, np.int64(2))
+    assert list(map(type, windows)) == [int, int, type(None), int]

@@ -26,6 +26,8 @@ def mean_around_median(matrix: Matrix, count: int, *, check: bool = True, backen
 
 def _window_mean(matrix: Matrix, window: Window, check: bool, backend: str) -> Vector:
     kernels = kernels_for(backend, matrix.device)
+    # Triton compiles these in, and cannot branch on a NumPy integer.
+    window = Window(None if window.first is None else int(window.first), int(window.length))
     return map_checked(
         matrix,
         backend,
