@@ -8,7 +8,7 @@ from dimkrum.ops.columns.distances import (
     squared_norms,
 )
 from dimkrum.ops.columns.order import mean_around_median, median, trimmed_mean
-from dimkrum.ops.columns.passes import NonFiniteRows, non_finite_rows
+from dimkrum.ops.columns.passes import NonFiniteRows, non_finite_rows, refuse_huge_rows
 from dimkrum.ops.columns.residuals import corrected_sum, residual_confidence
 from dimkrum.ops.columns.sums import mean, mix, weighted_sum
 from dimkrum.ops.matrix import Matrix, Vector
@@ -26,6 +26,7 @@ __all__ = [
     "median",
     "mix",
     "non_finite_rows",
+    "refuse_huge_rows",
     "residual_confidence",
     "squared_distances",
     "squared_distances_to",

@@ -147,6 +147,7 @@ def _features(cohort: Cohort) -> Tensor:
         own = Offsets(
             tensor, None if origin is None else ops.Matrix.from_clients([[origin.tensors(0)[index]]])
         ).products()
+        ops.refuse_huge_rows(tensor, own)
         if index not in buffers:  # they are read all the same, to find values that are not finite
             products.append(own)
             widths.append(min(COMPONENTS, tensor.total_d))

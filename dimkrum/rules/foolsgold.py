@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from dimkrum import ops
-from dimkrum.rules.base import Outcome, Round, Rule
+from dimkrum.rules.base import Outcome, Round, Rule, Unfit
 from dimkrum.rules.offsets import Offsets, cosines
 from dimkrum.rules.options import check_flag, check_whole
 from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint, remembered_row
-from dimkrum.updates import Cohort
+from dimkrum.updates import ClientId, Cohort
 
 EPSILON = 1e-5
 ROUNDING = 2e-6  # a cosine this near 1 cannot be told from 1
@@ -53,9 +53,7 @@ class FoolsGold(Rule):
         similarity = cosines(offsets.products())
         if self.history:
             state = self._with_this_round(cohort, origin, round_.state)
-            lasting = cosines(
-                ops.inner_products(cohort.matrix_of([state["sums"][id_] for id_ in cohort.ids]))
-            )
+            lasting = _lasting_cosines(cohort, state["sums"])
             complete = np.array([id_ in state["complete"] for id_ in cohort.ids])
             similarity = np.where(complete & complete[:, None], lasting, np.maximum(lasting, similarity))
         shares = _shares(similarity)
@@ -74,6 +72,15 @@ class FoolsGold(Rule):
         kept = dict(list(sums.items())[-max(self.max_histories, matrix.n) :])
         complete = [id_ for id_ in cohort.ids if state is None or id_ in state["complete"]]
         return {"model": model, "sums": kept, "complete": complete}
+
+
+def _lasting_cosines(cohort: Cohort, sums: dict[ClientId, ops.Vector]) -> np.ndarray:
+    try:
+        return cosines(ops.inner_products(cohort.matrix_of([sums[id_] for id_ in cohort.ids])))
+    except ops.NonFiniteRows as fault:  # this round's update may be innocent
+        raise Unfit(
+            {cohort.ids[row]: "has a history with a norm above 1e150" for row in fault.rows}
+        ) from None
 
 
 def _widened(matrix: ops.Matrix) -> ops.Matrix:

@@ -45,6 +45,7 @@ class RFA(Rule):
 
     def _shares(self, matrix: ops.Matrix) -> np.ndarray:
         n, squared = matrix.n, ops.squared_distances(matrix)
+        ops.refuse_huge_rows(matrix, squared)
         reach = distance_sums(np.sqrt(squared), majority(n)) / majority(n)
         products = _products_about(matrix, squared, int(reach.argmin()), reach.min())
         shares = np.full(n, 1 / n) if self.iterations else self._inverse_shares(reach)

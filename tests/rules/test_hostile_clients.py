@@ -215,6 +215,20 @@ def test_a_huge_client_leaves_the_result_finite_and_near_the_honest_ones(name, s
         assert name in UNBOUNDED or result.update.abs().max() < 6
 
 
+@every_rule()
+@pytest.mark.parametrize("huge", [1, 2])
+@pytest.mark.filterwarnings("error")
+def test_squares_just_short_of_overflow_do_not_end_a_round(name, huge):
+    rule = make(name)
+    n = N if huge > 1 else max(rule.min_clients + 1, 2)
+    for size in (1.34078e154, 9e149):  # each has a finite square, and their sum has not
+        x = random_rows(n + 1, dtype=torch.float64)
+        x[:huge, 0] = size
+        result = rule(x[:n], global_weights=x[n])
+        assert set(result.rejected) <= set(range(huge))
+        assert result.update.isfinite().all()
+
+
 def test_rfa_is_exact_beside_huge_clients():
     x = random_rows(dtype=torch.float64)
     near, far = x.clone(), x.float()

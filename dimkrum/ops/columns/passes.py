@@ -67,11 +67,16 @@ def require_finite(matrix: Matrix, backend: str) -> None:
         raise NonFiniteRows(rows)
 
 
+def refuse_huge_rows(matrix: Matrix, squares: np.ndarray, backend: str = "auto") -> None:
+    """Raise for the rows to blame if `squares` are not finite, or so large that their sum could overflow."""
+    if not squares.max() < MAX_SQUARED_NORM:
+        require_finite(matrix, backend)
+
+
 def add_up_checked(matrix: Matrix, backend: str, kernel: Callable[[Block], Tensor]) -> np.ndarray:
     """`add_up` for one sum per row, which a value that is not finite spoils."""
     sums = add_up(matrix, (matrix.n,), kernel)
-    if not sums.max() < MAX_SQUARED_NORM:
-        require_finite(matrix, backend)
+    refuse_huge_rows(matrix, sums, backend)
     return sums
 
 
