@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from dimkrum.updates.arrays import Malformed
-from dimkrum.updates.structure import Batch, Form, batch_if_alike, describe
+from dimkrum.updates.structure import Batch, Form, Style, batch_if_alike, describe
 
 Faults = dict[int, str]  # a client's place -> the reason to drop it
 _Choice = TypeVar("_Choice", bound=Hashable)
@@ -57,7 +57,10 @@ def screen(updates: Sequence[Any], template: Form | None) -> tuple[Batch | None,
                 faults[place] = f"is on device {form.device}, expected {devices[0]}"
     if not (valid := [place for place in forms if place not in faults]):
         return None, faults
-    style = _leaders(forms[place].style for place in valid)[0]
+    # Field by field: honest clients that differ in the order of their keys must not split the other votes.
+    style = Style._make(
+        _leaders(field)[0] for field in zip(*(forms[place].style for place in valid), strict=True)
+    )
     return Batch.of(forms[valid[0]]._replace(style=style), [arrays[place] for place in valid]), faults
 
 

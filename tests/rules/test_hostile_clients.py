@@ -229,6 +229,15 @@ def test_squares_just_short_of_overflow_do_not_end_a_round(name, huge):
         assert result.update.isfinite().all()
 
 
+def test_one_client_cannot_choose_the_type_of_the_result():
+    first, *others = as_dicts(random_rows(4))
+    shuffled = [
+        {key: own[key] for key in np.roll(list(own), shift).tolist()} for shift, own in enumerate(others)
+    ]
+    update = dimkrum.Median()([to_numpy(first), *shuffled]).update
+    assert {type(value) for value in update.values()} == {torch.Tensor}
+
+
 def test_rfa_is_exact_beside_huge_clients():
     x = random_rows(dtype=torch.float64)
     near, far = x.clone(), x.float()
