@@ -1,12 +1,10 @@
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dimkrum.cli import main
 from dimkrum.simulation.data.generated import generate_corpus
 from dimkrum.simulation.data.sources import NAMED_DATASETS
 from dimkrum.simulation.scales import make_config
@@ -54,19 +52,3 @@ def write_grid(tmp_path):
         return path
 
     return write
-
-
-class Outcome(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return Outcome(stop.value.code, *capsys.readouterr())
-
-    return call

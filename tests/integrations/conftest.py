@@ -1,1 +1,0 @@
-from tests.experiments.conftest import cli  # noqa: F401
