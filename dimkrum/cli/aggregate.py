@@ -25,9 +25,7 @@ from dimkrum.updates import ClientId, TooFewClientsError
 
 
 def aggregate(
-    clients: Annotated[
-        list[Path], typer.Argument(help="One .safetensors, .npy, .npz or .pt file for each client.")
-    ],
+    clients: list[Path],
     output: Annotated[Path, typer.Option(help="The aggregate, in the format of the name's ending.")],
     rule: Annotated[str, typer.Option(help=f"{', '.join(RULES)}.")] = "dim-krum",
     assignments: Annotated[
@@ -78,6 +76,8 @@ def aggregate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")] = False,
 ) -> None:
     """Aggregate one round of client files, and show each client's score and verdict.
+
+    CLIENTS are .safetensors, .npy, .npz or .pt files, one for each client.
 
     A file that is damaged, or does not match the others, is rejected and the round goes on.
     """

@@ -39,9 +39,8 @@ Assignments = Annotated[
         help="Change any setting, such as dirichlet=0.9 or rule_options.rho=1e-4. May be repeated.",
     ),
 ]
-Grids = Annotated[
-    list[Path], typer.Argument(metavar="GRID.toml...", help="Grid files, such as experiments/table1.toml.")
-]
+# Typer 0.20 under click 8.5 drops the help of arguments, so each command's own text describes them.
+Grids = Annotated[list[Path], typer.Argument(metavar="GRID.toml...")]
 Filters = Annotated[
     list[str] | None,
     typer.Option(

@@ -25,7 +25,9 @@ def report(
 ) -> None:
     """Write the grids' tables (Markdown and CSV, beside the paper's values) and figures.
 
-    Give the same --scale, --set and --results as to `dimkrum reproduce`.
+    Each GRID.toml describes one table or figure, as experiments/table1.toml in a checkout does.
+
+    Give the same --scale, --set, --seeds and --results as to `dimkrum reproduce`.
     """
     loaded, selection, store = options.open_grids(
         grids, results, scale, assignments, filters, seeds, first_seed

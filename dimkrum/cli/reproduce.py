@@ -40,15 +40,17 @@ def reproduce(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work and estimate its time.")] = False,
     device: options.Device = "auto",
     workers: Annotated[
-        int, typer.Option(min=1, max=256, help="Processes on this machine. Two or three keep a GPU busy.")
+        int, typer.Option(min=1, max=256, help="Runs at once on this machine, sharing its cores or GPUs.")
     ] = 1,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on the Ray cluster at this address.")
     ] = None,
 ) -> None:
-    """Do the grids' runs that have no record yet: one seed of each grid in the order given, then the next.
+    """Run the experiments behind tables and figures, skipping those that have a record.
 
-    Stop it at any time. The same command goes on from there.
+    Each GRID.toml describes one table or figure, as experiments/table1.toml in a checkout does.
+
+    It does one seed of each grid in turn, then the next. Stop it at any time: the same command goes on.
     """
     deadline = None if budget is None else time.time() + _parse_duration(budget)
     if ray and workers > 1:

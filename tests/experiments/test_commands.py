@@ -67,6 +67,15 @@ def test_a_mistake_gets_one_line(cli, arguments, message):
     assert message in err
 
 
+@pytest.mark.parametrize(
+    ("command", "example"),
+    [("aggregate", ".safetensors"), ("reproduce", "table1.toml"), ("report", "table1.toml")],
+)
+def test_help_says_what_the_arguments_are(cli, command, example):
+    code, out, _ = cli(command, "--help")
+    assert code == 0 and example in out.partition("Arguments")[0]
+
+
 def test_a_missing_extra_is_named(cli, data_dir, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     code, _, err = cli("run", "--data-dir", data_dir)
