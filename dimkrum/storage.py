@@ -58,15 +58,17 @@ def load_state(path: str | os.PathLike[str]) -> Any:
 def _encode(value: Any, arrays: dict[str, Any]) -> Any:
     if isinstance(value, Tensor):
         name = str(len(arrays))
-        arrays[name] = (
-            value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        )  # NumPy has no bfloat16
+        # As bytes, since NumPy has no bfloat16. A single value counts as contiguous whatever its stride.
+        flat = value.detach().cpu().contiguous().as_strided((value.numel(),), (1,))
+        arrays[name] = flat.view(torch.uint8).numpy()
         return {"tensor": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
     if isinstance(value, dict):  # as pairs, since JSON would turn int keys into strings
         return {"dict": [[_encode(key, arrays), _encode(item, arrays)] for key, item in value.items()]}
     if isinstance(value, (list, tuple)):
         items = [_encode(item, arrays) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, int) and value.bit_length() > 64:  # Python limits the digits of a decimal int
+        return {"int": hex(value)}
     return value
 
 
@@ -77,7 +79,9 @@ def _decode(value: Any, archive: Any) -> Any:
         return value
     if "dict" in value:
         return dict(_decode(value["dict"], archive))
+    if "int" in value:
+        return int(value["int"], 16)
     if "tuple" in value:
         return tuple(_decode(value["tuple"], archive))
     raw, dtype = torch.from_numpy(archive[value["tensor"]]), getattr(torch, value["dtype"])
-    return (raw.view(dtype) if len(raw) else torch.empty(0, dtype=dtype)).view(value["shape"])
+    return (raw.view(dtype) if len(raw) else raw.new_empty(0, dtype=dtype)).view(value["shape"])

@@ -114,8 +114,13 @@ def test_files_keep_types_and_bits(tmp_path):
         random_rows().T,
         torch.tensor([True]),
         torch.arange(9)[::2],
+        torch.arange(9)[3::20],
     ]
-    state = {1: (0.1, None, True), "1": [2**100, "é\ud800", float("inf")], "dict": {"tensor": tensors}}
+    state = {
+        1: (0.1, None, True),
+        "1": [2**100, -(10**5000), "é\ud800", float("inf")],
+        "dict": {"tensor": tensors},
+    }
     save_state(tmp_path / "new" / "state", state)
     assert_identical(load_state(tmp_path / "new" / "state"), state)
     assert (tmp_path / "new" / "state").stat().st_mode & 0o077 == 0
