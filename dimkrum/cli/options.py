@@ -51,9 +51,7 @@ Filters = Annotated[
 ]
 Seeds = Annotated[int | None, typer.Option(min=1, help="The number of seeds. Default: the grid's.")]
 FirstSeed = Annotated[int | None, typer.Option(min=0, help="The first seed. Default: the grid's.")]
-Results = Annotated[
-    Path | None, typer.Option(help="The folder of run records. Default: results/SCALE beside the first grid.")
-]
+Results = Annotated[Path | None, typer.Option(help="The folder of run records. Default: runs/SCALE.")]
 
 
 def open_grids(
@@ -72,4 +70,4 @@ def open_grids(
         seeds=seeds,
         first_seed=first_seed,
     )
-    return load_grids(paths, selection), selection, Store(results or paths[0].parent / "results" / scale)
+    return load_grids(paths, selection), selection, Store(results or Path("runs", scale))

@@ -32,8 +32,10 @@ def report(
     loaded, selection, store = options.open_grids(
         grids, results, scale, assignments, filters, seeds, first_seed
     )
-    if not store.folder.is_dir():
+    if not store.records():
+        published = grids[0].parent / "results" / scale
         raise SetupError(
             f"No records in {store.folder}. Run `dimkrum reproduce`, or check --scale and --results."
+            + f" For the published runs, pass --results {published}." * any(published.glob("*.json"))
         )
     say(f"Wrote {write_report(loaded, selection, store, output or store.folder / 'report')}")

@@ -33,6 +33,12 @@ def data_dir(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    """By default, commands keep their records under the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def tiny():
     """Makes a config of the tiny scale."""

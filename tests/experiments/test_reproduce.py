@@ -46,13 +46,22 @@ def test_a_dry_run_lists_and_estimates_but_writes_nothing(cli, arguments, tmp_pa
     assert (
         code == 0 and out.count("sst2, textcnn, badsent") == 4 and "Roughly" in out and "4 runs to do" in out
     )
-    assert not (tmp_path / "results").exists()
+    assert not (tmp_path / "runs").exists()
 
 
 def test_runs_are_told_apart_by_their_unusual_settings(cli, experiments, tmp_path):
     out = cli("reproduce", experiments / "table3.toml", "--dry-run", "--seeds", 1, "--results", tmp_path).out
     assert "imdb, textcnn, badsent, dim-krum, rho=1e-05, seed 0" in out
     assert "imdb, textcnn, badsent, dim-krum, seed 0" in out
+
+
+def test_published_records_neither_count_as_a_users_nor_get_in_the_way(cli, arguments, tmp_path):
+    published, report = tmp_path / "results/tiny", ["report", arguments[1], "--scale", "tiny"]
+    assert cli(*arguments, "--results", published).code == 0
+    code, _, err = cli(*report)
+    assert code == 1 and f"pass --results {published}" in err
+    assert cli(*arguments).out.startswith("3 runs to do")
+    assert cli(*report).code == 0 and (tmp_path / "runs/tiny/report/report.md").exists()
 
 
 def test_a_failed_run_is_recorded_and_tried_again(cli, arguments, tmp_path, monkeypatch):
@@ -67,7 +76,7 @@ def test_a_failed_run_is_recorded_and_tried_again(cli, arguments, tmp_path, monk
         patch.setattr(federation.Federation, "play_round", failing)
         code, out, _ = cli(*arguments)
     assert code == 1 and "failed: MemoryError: no room" in out
-    assert [outcome[0] for outcome in outcomes(tmp_path / "results/tiny")] == ["done", "failed", "done"]
+    assert [outcome[0] for outcome in outcomes(tmp_path / "runs/tiny")] == ["done", "failed", "done"]
     code, out, _ = cli(*arguments)
     assert code == 0 and out.startswith("1 runs to do; 2 already")
 
@@ -88,7 +97,7 @@ def test_a_mistake_in_a_late_run_stops_the_grid_before_the_first(cli, write_grid
     grid = write_grid('rows = [{ dataset = "sst2" }, { dataset = "imdb", target_label = 5 }]')
     code, _, err = cli("reproduce", grid, "--scale", "tiny", "--data-dir", data_dir)
     assert code == 1 and "Unknown label '5'" in err
-    assert not (tmp_path / "results").exists()
+    assert not (tmp_path / "runs").exists()
 
 
 def test_a_ray_address_where_nothing_listens_is_refused_at_once(cli, arguments, monkeypatch):
