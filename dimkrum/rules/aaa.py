@@ -84,6 +84,7 @@ class AAA(Rule):
         return _features(cohort)
 
     @staticmethod
+    @torch.inference_mode(False)  # which also turns gradients on
     def train(
         features: Tensor,
         benign: Tensor,
@@ -101,36 +102,45 @@ class AAA(Rule):
             benign: (rounds, n) booleans, with at least one True in each round.
         """
         check_whole("epochs", epochs)
-        if features.ndim != 3 or benign.shape != features.shape[:2] or not benign.any(1).all():
+        check_whole("seed", seed, optional=True)
+        check_whole("hidden", hidden, 1)
+        check_whole("batch_size", batch_size, 1)
+        check_number("learning_rate", learning_rate, positive=True)
+        features, honest = (
+            torch.as_tensor(values, dtype=torch.float32, device="cpu").detach()
+            for values in (features, benign)
+        )
+        if (
+            features.ndim != 3
+            or not features.numel()
+            or honest.shape != features.shape[:2]
+            or not honest.any(1).all()
+        ):
             raise ValueError(
                 "features must be (rounds, n, D), and benign (rounds, n) with a benign client in each round; "
-                f"got shapes {tuple(features.shape)} and {tuple(benign.shape)}"
+                f"got shapes {tuple(features.shape)} and {tuple(honest.shape)}"
             )
-        features, honest = (
-            features.detach().to("cpu", torch.float32),
-            benign.to("cpu", torch.float32)[..., None],
-        )
         if not features.isfinite().all():
             raise ValueError("features must be finite in float32")
+        honest = honest[..., None]
         targets, width = (features * honest).sum(1) / honest.sum(1), features.shape[2]
-        generator = torch.Generator()
-        generator.seed() if seed is None else generator.manual_seed(seed)
+        generator = torch.Generator("cpu")
+        generator.seed() if seed is None else generator.manual_seed(int(seed))
         layers = [
-            torch.empty(rows, columns)
+            features.new_empty(rows, columns)
             .uniform_(-(columns**-0.5), columns**-0.5, generator=generator)
             .requires_grad_()
             for rows, columns in ((2 * width, width), (hidden, 2 * width))
         ]
         optimizer = torch.optim.Adam(layers, learning_rate)
         # Attention does not depend on the clients' order, so there is no need to permute them.
-        with torch.enable_grad():
-            for _ in range(epochs):
-                for batch in torch.randperm(len(features), generator=generator).split(batch_size):
-                    optimizer.zero_grad()
-                    functional.l1_loss(
-                        _attend(layers, features[batch], TRAINING_CUTOFF)[1], targets[batch]
-                    ).backward()
-                    optimizer.step()
+        for _ in range(epochs):
+            for batch in torch.randperm(len(features), generator=generator, device="cpu").split(batch_size):
+                optimizer.zero_grad()
+                functional.l1_loss(
+                    _attend(layers, features[batch], TRAINING_CUTOFF)[1], targets[batch]
+                ).backward()
+                optimizer.step()
         return {"version": NETWORK_VERSION, "first": layers[0].detach(), "second": layers[1].detach()}
 
 

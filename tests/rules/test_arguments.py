@@ -142,6 +142,8 @@ def test_too_few_clients_for_f_states_the_bound(rule, bound):
         (lambda: AAA({}), "network must be"),
         (lambda: AAA(network(30))(X), "trained on another model"),
         (lambda: AAA.train(torch.ones(2, 3, 4), torch.zeros(2, 3)), "a benign client in each round"),
+        (lambda: AAA.train(np.ones((0, 3, 4)), np.ones((0, 3))), r"got shapes \(0, 3, 4\)"),
+        (lambda: AAA.train(torch.ones(2, 3, 4), torch.ones(2, 3), batch_size=0), "batch_size must"),
     ],
 )
 def test_bad_options_of_a_rule(build, message):
