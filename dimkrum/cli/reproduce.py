@@ -17,7 +17,7 @@ from dimkrum.simulation.jobs import OnRound, choose_device
 from dimkrum.simulation.pools import InlinePool, Pool, ProcessPool
 from dimkrum.simulation.ray_pool import RayPool
 from dimkrum.simulation.records import hardware_name
-from dimkrum.simulation.schedule import Plan, Scheduler, make_plan
+from dimkrum.simulation.schedule import Plan, Scheduler, check_data, make_plan
 from dimkrum.simulation.store import Store
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
@@ -61,6 +61,8 @@ def reproduce(
     titles = describe_runs(plan.to_do)
     if dry_run:
         _list_work(plan, titles, store, choose_device(device))
+    else:  # the finished runs too, which an edited file would make stale
+        check_data([*plan.to_do, *plan.finished], store, data)
     _summarise(plan, store)
     if dry_run or not plan.to_do:
         return

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dimkrum.rules import Rule
@@ -57,6 +57,13 @@ def make_plan(grids: Sequence[Grid], store: Store, data: DataLibrary, *, by_grid
     return plan
 
 
+def check_data(configs: Iterable[RunConfig], store: Store, data: DataLibrary) -> None:
+    """Load the runs' data, and refuse it if it does not suit them or is not that of the stored records."""
+    for config in {config.key: config for config in configs}.values():
+        if not data.lacks_paraphrases(config):
+            store.check_same_data(config.dataset, data.load(config))
+
+
 class Scheduler:
     """Hands runs to a pool and stores their records. Only this process writes records."""
 
@@ -66,9 +73,7 @@ class Scheduler:
         self._seconds: dict[tuple[str, float], float] = {}
 
     def run(self, configs: Sequence[RunConfig]) -> Iterator[tuple[RunConfig, Record]]:
-        """Yield each run as it ends. All the data is loaded and checked before the first one starts."""
-        for config in {config.key: config for config in configs}.values():
-            self.store.check_same_data(config.dataset, self.data.load(config))
+        """Yield each run as it ends. Call `check_data` first, or a mistake shows only when its run is due."""
         self.store.create()
         waiting, running = list(configs), 0
         while True:

@@ -100,6 +100,15 @@ def test_a_mistake_in_a_late_run_stops_the_grid_before_the_first(cli, write_grid
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_finished_grid_notices_an_edited_file(cli, write_grid, tmp_path):
+    command = ["reproduce", write_grid('rows = [{ dataset = "rows.csv" }]'), "--scale", "tiny"]
+    (tmp_path / "rows.csv").write_text("text,label\n" + "good,yes\nbad,no\n" * 40)
+    assert cli(*command).code == 0
+    (tmp_path / "rows.csv").write_text("text,label\n" + "good,no\nbad,yes\n" * 40)
+    code, _, err = cli(*command)
+    assert code == 1 and "another --results folder" in err
+
+
 def test_a_ray_address_where_nothing_listens_is_refused_at_once(cli, arguments, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace())
     with socket.socket() as reserved:
