@@ -8,6 +8,7 @@ import dimkrum
 from dimkrum.ops import matrix, staging
 from dimkrum.rules import make_rule
 from tests.distributions import make_updates
+from tests.rules.cases import make
 
 N, D, BUDGET = 7, 120_011, 2**20
 RULES = [
@@ -94,6 +95,12 @@ def test_streaming_works_with_a_gpu_as_the_default_device(x, staged):
         result = dimkrum.Median()(x, device="cuda")
     assert staged
     assert_same_round(result, dimkrum.Median()(x))
+
+
+def test_aaa_reads_each_tensor_within_the_budget(x, staged):
+    make("aaa")(x.T.contiguous().T, max_memory=BUDGET)
+    assert len(staged) > 1
+    assert max(staged) <= BUDGET // 4
 
 
 def test_only_the_strided_tensors_are_copied(monkeypatch):

@@ -77,8 +77,11 @@ class Cohort:
         return self.global_row(f'{user} with kind="weights"') if self.whole_weights else None
 
     def matrix_of(self, clients: Sequence[Sequence[Tensor]]) -> Matrix:
-        """A matrix of other tensors, sharded as the updates are and worked on at the same device."""
-        return Matrix.from_clients(clients).using(device=self.matrix.device, group=self.matrix.shards.group)
+        """A matrix of other tensors, with the updates' shards, work device and memory budget."""
+        own = self.matrix
+        return Matrix.from_clients(clients).using(
+            device=own.device, group=own.shards.group, max_memory=own.max_memory
+        )
 
     def restore(self, vector: Vector) -> Any:
         """An aggregate of the matrix, in the structure, dtype and device that came in."""
