@@ -21,7 +21,15 @@ from dimkrum.simulation.data.sources import NAMED_DATASETS
 from dimkrum.simulation.data.text import SPECIAL_WORDS, split_words
 from dimkrum.simulation.models import BiGRU, BiLSTM, MnistCNN, TextCNN
 from dimkrum.simulation.seeds import SETUP, derive_seed
-from dimkrum.simulation.settings import SetupError, build, check_name, complete_options, merge, typed
+from dimkrum.simulation.settings import (
+    SetupError,
+    build,
+    check_name,
+    complete_options,
+    merge,
+    parameters_of,
+    typed,
+)
 from dimkrum.simulation.training.settings import Optimizer, Precision, TrainingSettings
 
 MODELS: dict[str, type[nn.Module]] = {
@@ -157,7 +165,7 @@ class RunConfig:
     def from_settings(cls, settings: Mapping[str, Any]) -> "RunConfig":
         """As the constructor, but it suggests a key for a misspelt one, and MNIST has defaults of its own."""
         for key in settings:
-            check_name(key, _FIELD_TYPES, "setting")
+            check_setting_name(key)
         return cls(**merge(_IMAGE_DEFAULTS if _is_images(settings.get("dataset")) else {}, settings))
 
     def with_seed(self, seed: int) -> "RunConfig":
@@ -276,8 +284,18 @@ class RunConfig:
 
 
 _FIELD_TYPES = typing.get_type_hints(RunConfig)
-SETTING_NAMES = tuple(_FIELD_TYPES)
 _PARTS: dict[str, Mapping[str, Callable[..., Any]]] = {"model": MODELS, "attack": ATTACKS, "rule": RULES}
+
+
+def check_setting_name(name: str) -> None:
+    """Refuse an unknown setting. An option of a model, attack or rule is pointed to its place."""
+    if name in _FIELD_TYPES:
+        return
+    owners = [part for part, known in _PARTS.items() if any(name in parameters_of(f) for f in known.values())]
+    if owners:
+        places = " or ".join(f"{part}_options.{name}" for part in owners)
+        raise SetupError(f"Unknown setting {name!r}. Did you mean {places}?")
+    check_name(name, _FIELD_TYPES, "setting")
 
 
 def settings_key(settings: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from dimkrum.simulation.config import SETTING_NAMES, RunConfig
+from dimkrum.simulation.config import RunConfig, check_setting_name
 from dimkrum.simulation.scales import SCALES, make_config
 from dimkrum.simulation.settings import SetupError, check_name, complete_options, merge, parse_value, typed
 
@@ -38,7 +38,7 @@ class Selection:
     def __post_init__(self) -> None:
         check_name(self.scale, SCALES, "scale")
         for key in [*self.overrides, *(name.partition(".")[0] for name in self.only)]:
-            check_name(key, SETTING_NAMES, "setting")
+            check_setting_name(key)
         if "seed" in {*self.overrides, *self.only}:
             raise SetupError("Choose seeds with --seeds and --first-seed.")
 
