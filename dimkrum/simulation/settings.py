@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import math
+import re
 import tomllib
 import types
 import typing
@@ -35,6 +36,8 @@ def typed(value: Any, annotation: Any, name: str) -> Any:
     elif origin in (typing.Union, types.UnionType):
         return _typed_as_any_of(value, arguments, name)
     elif origin in (tuple, Sequence):
+        if isinstance(value, str) and arguments[0] is int:
+            raise SetupError(f"{name} must be a list in brackets, such as [1, 2], got {value!r}.")
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(typed(item, arguments[0], name) for item in items)
     elif origin in (dict, Mapping):
@@ -110,7 +113,7 @@ def parse_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return text
+        return float(text) if re.fullmatch(r"-?\.\d+", text) else text  # TOML wants 0.5 for .5
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

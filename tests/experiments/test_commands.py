@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 
+from dimkrum.simulation.settings import parse_assignments
+
 
 def test_run_shows_each_round(cli, data_dir):
     code, out, _ = cli("run", "--data-dir", data_dir, "--scale", "tiny", "--seed", 13, "--rule", "fedavg")
@@ -52,6 +54,7 @@ def test_run_reads_a_users_file_and_repeats_no_stored_run(cli, tmp_path):
         ("run --rule dimkrum", "Did you mean 'dim-krum'?"),
         ("run --set rouns=3", "Did you mean 'rounds'?"),
         ("run --set rounds", "KEY=VALUE"),
+        ("run --set attacker_ids=1,2", "a list in brackets"),
         ("run --set noise=0", "Did you mean rule_options.noise?"),
         ("reproduce absent.toml --only epsilon=0.1", "Did you mean attack_options.epsilon"),
         ("run --dataset absent.csv", "There is no file absent.csv"),
@@ -76,6 +79,16 @@ def test_a_mistake_gets_one_line(cli, arguments, message):
 def test_help_says_what_the_arguments_are(cli, command, example):
     code, out, _ = cli(command, "--help")
     assert code == 0 and example in out.partition("Arguments")[0]
+
+
+def test_values_need_no_quotes_and_no_leading_zero():
+    given = ["poison-rate=.5", "rule_options.rho=1e-4", "trigger=.5 stars", "attacker_ids=[1,2]"]
+    assert parse_assignments(given) == {
+        "poison_rate": 0.5,
+        "rule_options": {"rho": 1e-4},
+        "trigger": ".5 stars",
+        "attacker_ids": [1, 2],
+    }
 
 
 def test_a_missing_extra_is_named(cli, data_dir, monkeypatch):
