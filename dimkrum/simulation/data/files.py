@@ -32,6 +32,8 @@ Cells = Iterator[tuple[str, Any, Any]]
 
 def read_corpus(path: Path, test_path: Path | None, text_column: str, label_column: str) -> Corpus:
     """Read a training file and, if there is none for testing, hold out a fixed tenth of its rows."""
+    if _column_key(text_column) == _column_key(label_column):
+        raise SetupError(f"--text-column and --label-column both name {label_column!r}. Name two columns.")
     files = [read_labelled(file, text_column, label_column) for file in (path, test_path) if file]
     classes = _sorted_classes(set(files[0][1]))
     if not 2 <= len(classes) <= MAX_CLASSES:
