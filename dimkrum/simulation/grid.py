@@ -45,6 +45,11 @@ class Selection:
     def keeps(self, config: RunConfig) -> bool:
         return all(_setting(config, name) in values for name, values in self.only.items())
 
+    def may_keep(self, settings: Mapping[str, Any]) -> bool:
+        """Judges by names alone, so that overrides need only suit the rules, attacks and models that stay."""
+        parts = {"model", "attack", "rule"} & self.only.keys() & settings.keys()
+        return all(settings[part] in self.only[part] for part in parts)
+
 
 def _setting(config: RunConfig, name: str) -> Any:
     key, _, option = name.partition(".")
@@ -123,16 +128,24 @@ def load_grid(path: Path, selection: Selection | None = None) -> Grid:
 
 
 def load_grids(paths: Sequence[Path], selection: Selection) -> list[Grid]:
-    """As `load_grid`, but a filter's value that matches nothing is taken for a misspelling."""
-    if selection.only:
-        unfiltered = Selection(scale=selection.scale, overrides=selection.overrides)
-        configs = [config for path in paths for config in load_grid(path, unfiltered).configs()]
-        for name, values in selection.only.items():
-            present = [_setting(config, name) for config in configs]
-            for value in values:
-                if value not in present:
-                    check_name(value, dict.fromkeys(map(str, present)), name)
-    return [load_grid(path, selection) for path in paths]
+    """As `load_grid`, but filters that match nothing are taken for a mistake."""
+    grids = [load_grid(path, selection) for path in paths]
+    kept = [config for grid in grids for config in grid.configs()]
+    for name, values in selection.only.items():
+        for value in values:
+            if value not in (_setting(config, name) for config in kept):
+                _check_filter(paths, selection.scale, name, value)
+    if selection.only and not kept:
+        raise SetupError("No run passes all the --only filters, with any --set applied. Leave one out.")
+    return grids
+
+
+def _check_filter(paths: Sequence[Path], scale: str, name: str, value: Any) -> None:
+    grids = (load_grid(path, Selection(scale=scale)) for path in paths)
+    present = [_setting(config, name) for grid in grids for config in grid.configs()]
+    if value not in present:
+        choices = ", ".join(dict.fromkeys(str(each) for each in present if each is not None)) or "none"
+        raise SetupError(f"No run has the {name} {value!r}. These grids have: {choices}.")
 
 
 def _expand(name: str, file: _GridFile, selection: Selection) -> Grid:
@@ -156,14 +169,16 @@ def _expand(name: str, file: _GridFile, selection: Selection) -> Grid:
         lists = _lists_in(settings)
         if (runs := runs + count * math.prod(map(len, lists.values()))) > MAX_RUNS:
             raise SetupError(f"it describes over {MAX_RUNS:,} runs. Use fewer seeds or shorter lists.")
+        combinations = [
+            settings | dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
+        ]
         configs = []
-        for values in itertools.product(*lists.values()):
-            combination = settings | dict(zip(lists, values, strict=True))
+        for combination in filter(selection.may_keep, combinations):
             overrides = {key: combination[key] for key in selection.overrides if not key.endswith("_options")}
             configs.append(make_config(combination, selection.scale, merge(selection.overrides, overrides)))
         if kept := list({config.key: config for config in configs if selection.keeps(config)}.values()):
             # The paper's value is an average over all of the cell's settings.
-            comparable = all(map(selection.keeps, configs))
+            comparable = len(configs) == len(combinations) and all(map(selection.keeps, configs))
             cells.append(Cell(labels[0], labels[1], kept, *(paper if comparable else [None, None])))
     return Grid(name, file.title, file.kind, file.note, range(first, first + count), cells)
 

@@ -68,8 +68,24 @@ def test_filters_and_overrides(write_grid):
     assert {(c.dataset, c.rounds, c.examples_per_round) for c in grid.configs()} == {("imdb", 3, 2000)}
     assert list(grid.seeds) == [100, 101]
     assert grid.cells[0].paper_acc is None  # it is an average over both data sets
-    with pytest.raises(SetupError, match=r"Unknown dataset 'imbd'. Did you mean 'imdb'"):
-        load_grids([path], Selection(only={"dataset": ["imbd"]}))
+    with pytest.raises(SetupError, match=r"No run has the dataset 'imbd'. These grids have: sst2, imdb"):
+        load_grids([path], Selection(only={"dataset": ["sst2", "imbd"]}))
+
+
+def test_an_override_need_only_suit_the_runs_that_the_filters_keep(experiments):
+    only = {"rule": ["dim-krum"], "attack": ["ep"]}
+    (grid,) = load_grids(
+        [experiments / "table1.toml"], Selection(overrides={"rule_options": {"noise": 0}}, only=only)
+    )
+    assert [config.rule_options["noise"] for config in grid.configs()] == [0] * 4
+    assert {cell.paper_asr for cell in grid.cells} == {None}  # they are averages over four attacks
+
+
+def test_filters_that_exclude_each_other_are_refused(experiments):
+    with pytest.raises(SetupError, match="No run passes all"):
+        load_grids(
+            [experiments / "table3.toml"], Selection(only={"rule": ["fedavg"], "rule_options.rho": [1]})
+        )
 
 
 @pytest.mark.parametrize(
