@@ -53,7 +53,6 @@ class Job:
         started = time.perf_counter()
         federation = Federation(self.config, self.data, self.rule, self.device)
         record = self._resume(federation) or self._new_record(describe_environment(self.device))
-        record.trainer = federation.trainer.name
         started -= record.seconds
         for number in range(len(record.rounds) + 1, self.config.rounds + 1):
             if self.deadline is not None and time.time() > self.deadline:
@@ -64,6 +63,7 @@ class Job:
                 record.status, record.error = "diverged", str(error)
                 break
             finally:
+                record.trainer = federation.trainer.name
                 record.seconds = round(time.perf_counter() - started, 2)
             if number < self.config.rounds:
                 self._save(federation, record)

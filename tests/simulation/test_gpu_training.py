@@ -140,6 +140,15 @@ def test_other_models_and_optimizers_are_left_to_the_plain_loop():
     assert fast_trainer_type(TextCNN(vocab_size=10, num_classes=1000), adam) is None
 
 
+def test_the_name_says_when_a_large_batch_took_the_plain_loop(monkeypatch):
+    monkeypatch.undo()  # falling back is the point here
+    trainer, names = make("textcnn"), []
+    for batch in (gpu_trainer.MAX_BATCH + 1, 1):
+        trainer.train(trainer.initial_weights(), *random_batches(0, 1, 1, batch, 5), round_index=0)
+        names.append(trainer.name)
+    assert names == ["plain", "gpu"]
+
+
 @pytest.mark.slow
 def test_every_kernel_compiles_for_a_gpu():
     # The interpreter accepts code that the compiler rejects.

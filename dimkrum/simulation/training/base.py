@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +26,8 @@ class Trainer(ABC):
     them. So one implementation can resume from another's `state_dict`.
     """
 
-    name: ClassVar[str]
-    """Says which implementation ran; record it with results."""
+    name: str
+    """Says which implementation trained the last round; record it with results."""
 
     def __init__(
         self, model: nn.Module, num_clients: int, settings: TrainingSettings, device: torch.device | str

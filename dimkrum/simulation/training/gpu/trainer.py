@@ -59,8 +59,10 @@ class GpuTrainer(PlainTrainer):
         out: Tensor,
     ) -> None:
         if labels.shape[2] > MAX_BATCH:
+            self.name = PlainTrainer.name
             super()._train(weights, inputs, labels, clients, seeds, constraints, out)
             return
+        self.name = GpuTrainer.name
         with self._on_device():
             tokens, labels = inputs.to(self.device), labels.to(self.device)
             packed_weights = self._network.packing.pack_weights(weights)
