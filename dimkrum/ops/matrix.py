@@ -249,19 +249,15 @@ class Matrix:
                 self._fill(out, tensors, starts - start, skipped, np.ones((len(tensors), self.n), bool))
         return out
 
-    def map_columns(
-        self, kernel: Callable[[Block, Tensor], object], wide: bool = False, rows: int | None = None
-    ) -> Vector:
+    def map_columns(self, kernel: Callable[[Block, Tensor], object], rows: int | None = None) -> Vector:
         """The vector that `kernel(block, out)` writes, block by block, on `home`.
 
-        `out` is flat, on `device`, and has the block's width. It has the block's dtype, or `work_dtype`
-        if `wide`. With `rows`, that many vectors are written at once, and `out` is (rows, width).
+        `out` is flat, on `device`, and has the block's width and dtype. With `rows`, that many vectors
+        are written at once, and `out` is (rows, width).
         """
         height = () if rows is None else (rows,)
         vector = [
-            empty_result(
-                (*height, part.stop - part.start), self.work_dtype if wide else part.dtype, self.home
-            )
+            empty_result((*height, part.stop - part.start), part.dtype, self.home)
             for part in self.layout.parts
         ]
         for block in self.blocks():

@@ -25,12 +25,11 @@ def draws(seed, d):
 
 
 @each_dtype
-@pytest.mark.parametrize("wide", [False, True])
-def test_weighted_sum(backend, dtype, wide):
+def test_weighted_sum(backend, dtype):
     x = make_updates("gaussian", 11, 1100, dtype)
     weights = np.linspace(-1, 1, 11)
-    result = ops.weighted_sum(in_pieces(x, backend), weights, wide=wide, backend=backend.name)
-    assert result[0].dtype == (torch.promote_types(dtype, torch.float32) if wide else dtype)
+    result = ops.weighted_sum(in_pieces(x, backend), weights, backend=backend.name)
+    assert result[0].dtype == dtype
     assert_rounds_to(result, torch.from_numpy(weights) @ x.double(), backend, slack=1e-14)
 
 

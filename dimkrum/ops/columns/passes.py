@@ -86,7 +86,6 @@ def map_checked(
     kernel: Callable[[Block, Tensor, Tensor | None], None],
     *,
     check: bool,
-    wide: bool = False,
     rows: int | None = None,
     read: Matrix | None = None,
 ) -> Vector:
@@ -95,7 +94,7 @@ def map_checked(
     `read` is the part of `matrix` that the kernel needs, if not all of it.
     """
     alarm = torch.zeros(1, dtype=torch.int32, device=matrix.device) if check else None
-    vector = (read or matrix).map_columns(lambda block, out: kernel(block, out, alarm), wide, rows)
+    vector = (read or matrix).map_columns(lambda block, out: kernel(block, out, alarm), rows)
     if alarm is not None and matrix.shards.sum(alarm).item():
         require_finite(matrix, backend)
     return vector

@@ -19,16 +19,15 @@ def weighted_sum(
     weights: ArrayLike,
     *,
     noise: Noise | None = None,
-    wide: bool = False,
     check: bool = True,
     backend: str = "auto",
 ) -> Vector:
-    """The sum of `weights[i]` times row i, in the updates' dtypes, or in `work_dtype` if `wide`.
+    """The sum of `weights[i]` times row i, in the updates' dtypes.
 
     Adaptive noise follows the unweighted sample standard deviation of the rows whose weight is not 0.
     """
     terms = Terms.of(np.asarray(weights, np.float64), matrix.n)
-    return _sums(matrix, terms, noise, backend, check, wide, None)
+    return _sums(matrix, terms, noise, backend, check, None)
 
 
 def mean(
@@ -36,7 +35,6 @@ def mean(
     rows: Sequence[int] | np.ndarray | None = None,
     *,
     noise: Noise | None = None,
-    wide: bool = False,
     check: bool = True,
     backend: str = "auto",
 ) -> Vector:
@@ -46,7 +44,7 @@ def mean(
     if not count or chosen[0] < 0 or chosen[-1] >= matrix.n:
         raise ValueError(f"rows must be one or more of 0 to {matrix.n - 1}; got {chosen}")
     terms = Terms(np.array((0, count)), np.array(chosen), np.array([1 / count] * count))
-    return _sums(matrix, terms, noise, backend, check, wide, None)
+    return _sums(matrix, terms, noise, backend, check, None)
 
 
 def mix(matrix: Matrix, weights: ArrayLike, *, check: bool = True, backend: str = "auto") -> Matrix:
@@ -54,7 +52,7 @@ def mix(matrix: Matrix, weights: ArrayLike, *, check: bool = True, backend: str 
     factors = np.ascontiguousarray(weights, np.float64)
     terms, count = Terms.of(factors, matrix.n, several=True), len(factors)
     if len(terms.rows) <= max(matrix.n, factors.size // 6):  # a sparse term costs about six dense ones
-        return matrix.of_vectors(_sums(matrix, terms, None, backend, check, False, count), count)
+        return matrix.of_vectors(_sums(matrix, terms, None, backend, check, count), count)
     kernels = kernels_for(backend, matrix.device)
     vectors = map_checked(
         matrix,
@@ -67,7 +65,7 @@ def mix(matrix: Matrix, weights: ArrayLike, *, check: bool = True, backend: str 
 
 
 def _sums(
-    matrix: Matrix, terms: Terms, noise: Noise | None, backend: str, check: bool, wide: bool, rows: int | None
+    matrix: Matrix, terms: Terms, noise: Noise | None, backend: str, check: bool, rows: int | None
 ) -> Vector:
     kernels, read = kernels_for(backend, matrix.device), matrix
     if noise is not None and (noise.scale == 0 or (noise.adaptive and len(terms.rows) < 2)):
@@ -80,7 +78,6 @@ def _sums(
         backend,
         lambda block, out, alarm: kernels.weighted_sums(read, block, terms, noise, out, alarm),
         check=check,
-        wide=wide,
         rows=rows,
         read=read,
     )

@@ -11,7 +11,6 @@ from dimkrum.ops.columns.arguments import Noise, Terms, float_bits
 from dimkrum.ops.matrix import Matrix
 from dimkrum.ops.triton.addressing import kernel, origin_of, pointer_to
 from dimkrum.ops.triton.columns.launch import (
-    TRITON_TYPES,
     address_of,
     count_shares,
     count_tiles,
@@ -89,8 +88,7 @@ def _weighted_sums(
     table: tl.int64, segments: tl.int32, n: tl.int32, start: tl.int64, stop: tl.int64,
     terms: tl.int64, num_sums: tl.int32, reaches: tl.int64, scale: tl.int64, seed: tl.uint64,
     out: tl.int64, stride: tl.int64, alarm: tl.int64,
-    STORED: tl.constexpr, OUT: tl.constexpr, NOISE: tl.constexpr,
-    IN_FLIGHT: tl.constexpr, LANES: tl.constexpr,
+    STORED: tl.constexpr, NOISE: tl.constexpr, IN_FLIGHT: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     table, terms = pointer_to(table, tl.int64), pointer_to(terms, tl.int64)
     which, tile = tl.program_id(0) % num_sums, tl.program_id(0) // num_sums  # the sums share a tile in L2
@@ -98,7 +96,7 @@ def _weighted_sums(
     # A thread holds the four columns that share a counter of the generator.
     lane, draw = tl.arange(0, LANES)[:, None], tl.arange(0, 4)[None, :]
     offsets = lane // 32 * 128 + draw * 32 + lane % 32
-    results = pointer_to(out, OUT) + (which.to(tl.int64) * stride + base - start)
+    results = pointer_to(out, STORED) + (which.to(tl.int64) * stride + base - start)
     for segment in range(first, last):
         inside = in_segment(table, segment, base, offsets, 4 * LANES)
         total, variance = _add_terms(
@@ -155,12 +153,7 @@ def weighted_sums(
         flags = address + 8 * (len(table) - block.segments) if reaches else 0
         kind, randomness = ADAPTIVE if noise.adaptive else FIXED, (flags, float_bits(noise.scale), noise.seed)
     values = address, count, *randomness, out.data_ptr(), out.stride(0), address_of(alarm)
-    constants = (
-        TRITON_TYPES[out.dtype],
-        kind.value,
-        even_batch(-(-len(terms.rows) // count), MOST_IN_FLIGHT),
-        SUM_LANES,
-    )
+    constants = kind.value, even_batch(-(-len(terms.rows) // count), MOST_IN_FLIGHT), SUM_LANES
     launch(_weighted_sums, count * count_tiles(block, 4 * SUM_LANES), SUM_WARPS, block, values, constants)
 
 
