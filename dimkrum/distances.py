@@ -45,5 +45,6 @@ def topk_distances(
         (n, n) float64, on the updates' device. A pair is +inf if either client is not finite, or if a
         difference overflows.
     """
+    topk.check_options(rho, k, backend)
     matrix = read_matrix(updates).using(device=device, group=group, max_memory=max_memory, progress=progress)
     return topk.topk_distances(matrix, topk.top_count(matrix.total_d, rho, k), backend)

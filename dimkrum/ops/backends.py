@@ -42,15 +42,19 @@ def _why_no_gpu() -> str | None:
     return "torch sees no GPU" if torch.version.cuda else f"torch {torch.__version__} is built without CUDA"
 
 
+def check_name(backend: object, gpu_backends: tuple[str, ...]) -> None:
+    offered = ("auto", *gpu_backends, "cpu", "reference")
+    if backend not in offered:
+        raise ValueError(f"backend must be one of {', '.join(offered)}; got {backend!r}")
+
+
 @cache
 def choose(backend: str, device: torch.device, gpu_backends: tuple[str, ...] = ("triton",)) -> str:
     """Resolve "auto" for work on `device`, or check that a named back end can do it.
 
     `gpu_backends` are those that the operation has, best first. "auto" never gives the slow reference.
     """
-    offered = ("auto", *gpu_backends, "cpu", "reference")
-    if backend not in offered:
-        raise ValueError(f"backend must be one of {', '.join(offered)}; got {backend!r}")
+    check_name(backend, gpu_backends)
     if backend == "reference":
         return backend
     if device.type not in ("cpu", "cuda"):

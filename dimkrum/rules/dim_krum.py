@@ -54,8 +54,7 @@ class DimKrum(Rule):
     backend: str = "auto"
 
     def __post_init__(self) -> None:
-        check_number("rho", self.rho, positive=True, most=1)
-        check_whole("k", self.k, 1, optional=True)
+        topk.check_options(self.rho, self.k, self.backend)
         check_number("memory", self.memory, most=1)
         check_number("noise", self.noise)
         check_whole("seed", self.seed, optional=True)

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from dimkrum import ops
+from dimkrum.ops import topk
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.dim_krum import finite_topk_distances
 from dimkrum.rules.memory import parse_memory, remember
 from dimkrum.rules.neighbours import majority
 from dimkrum.rules.offsets import Offsets, cosines
-from dimkrum.rules.options import check_number, check_whole
+from dimkrum.rules.options import check_number
 from dimkrum.updates import Cohort
 
 # A top-K radius or a norm past this many times the usual one goes to the back, whatever the record.
@@ -47,8 +48,7 @@ class QuorumKrum(Rule):
     backend: str = "auto"
 
     def __post_init__(self) -> None:
-        check_number("rho", self.rho, positive=True, most=1)
-        check_whole("k", self.k, 1, optional=True)
+        topk.check_options(self.rho, self.k, self.backend)
         check_number("memory", self.memory, most=1)
 
     @property

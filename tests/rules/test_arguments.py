@@ -91,6 +91,10 @@ def test_bad_arguments_of_a_call(arguments, message):
         dimkrum.Median()(**{"updates": DICTS, **arguments})
 
 
+def test_a_narrow_rho_does_not_round_k_past_d():
+    assert dimkrum.ops.topk.top_count(2**24 + 3, np.float32(1), None) == 2**24 + 3
+
+
 def test_ids_may_be_numpy_values():
     for ids in (np.arange(N, dtype=np.uint64), list(np.arange(N)), torch.arange(N)):
         assert [type(id_) for id_ in dimkrum.Median()(X, ids).selected] == [int] * N
@@ -132,6 +136,8 @@ def test_too_few_clients_for_f_states_the_bound(rule, bound):
         (lambda: make_rule("dim-krum", nois=1), "no option 'nois'.*did you mean 'noise'"),
         (lambda: make_rule("aaa"), "needs the option 'network'"),
         (lambda: dimkrum.DimKrum(memory=1.1), r"memory must be in \[0, 1\]"),
+        (lambda: dimkrum.DimKrum(backend="gpu"), "backend must be one of"),
+        (lambda: dimkrum.QuorumKrum(backend=["cpu"]), "backend must be one of"),
         (lambda: dimkrum.DimKrum(noise=-1), "noise must"),
         (lambda: dimkrum.DimKrum(seed=1.5), "seed must"),
         (lambda: dimkrum.TrimmedMean(f=0.1), "f must be a whole number"),

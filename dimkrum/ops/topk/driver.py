@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from dimkrum.ops.backends import choose
+from dimkrum.ops.backends import check_name, choose
 from dimkrum.ops.matrix import Matrix
 from dimkrum.ops.shards import Shards
 from dimkrum.ops.topk import fallback
@@ -15,19 +15,28 @@ from dimkrum.ops.topk.job import ABOVE, BETWEEN, Output, Scratch, kernels_for
 from dimkrum.ops.topk.plan import Plan, clients_per_batch, make_plan
 from dimkrum.ops.topk.reference import reference_distances
 
+GPU_BACKENDS = ("cuda", "triton")
 
-def top_count(d: int, rho: float, k: int | None) -> int:
-    """K for updates of `d` values: `k` if given, else max(1, floor(rho * d))."""
+
+def check_options(rho: float, k: int | None, backend: str) -> None:
+    """What can be checked before any updates are at hand."""
     if type(rho) is not float and (isinstance(rho, bool) or not isinstance(rho, Real)):
         raise TypeError(f"rho must be a number in (0, 1]; got {rho!r}")
     if not 0 < rho <= 1:
         raise ValueError(f"rho must be in (0, 1]; got {rho!r}")
+    if k is not None and (isinstance(k, bool) or not isinstance(k, Integral)):
+        raise TypeError(f"k must be a whole number or None; got {k!r}")
+    if k is not None and k < 1:
+        raise ValueError(f"k must be at least 1; got {k}")
+    check_name(backend, GPU_BACKENDS)
+
+
+def top_count(d: int, rho: float, k: int | None) -> int:
+    """K for updates of `d` values and checked options: `k` if given, else max(1, floor(rho * d))."""
     if d < 1:
         raise ValueError("updates hold no floating-point values")
     if k is None:
-        return max(1, math.floor(rho * d))
-    if isinstance(k, bool) or not isinstance(k, Integral):
-        raise TypeError(f"k must be a whole number or None; got {k!r}")
+        return max(1, math.floor(float(rho) * d))  # a narrower float could round the product past d
     if not 1 <= k <= d:
         raise ValueError(f"k must be from 1 to d = {d}; got {k}")
     return int(k)
@@ -38,7 +47,7 @@ def topk_distances(matrix: Matrix, k: int, backend: str = "auto", on_host: bool 
 
     The result is on `matrix.home`, or on the CPU if `on_host`, and is complete on return.
     """
-    backend = choose(backend, matrix.device, ("cuda", "triton"))
+    backend = choose(backend, matrix.device, GPU_BACKENDS)
     if backend == "reference":
         return reference_distances(matrix, k).to("cpu" if on_host else matrix.home)
     budget = matrix.scratch_bytes
