@@ -67,7 +67,7 @@ class Matrix:
     def from_stacked(cls, stacked: Tensor) -> Self:
         """The rows of an (n, d) tensor."""
         n, d = stacked.shape
-        _check_client_count(n)
+        check_client_count(n)
         row_stride, column_stride = stacked.stride()
         strided = column_stride != 1 and d > 1
         first, step = (0, 0) if strided else (stacked.data_ptr(), row_stride * stacked.element_size())
@@ -84,7 +84,7 @@ class Matrix:
         Kernels trust the caller that all lists match the first in shapes, dtypes and device.
         `addresses` is their (n, tensors) `data_ptr()`, if the caller has it already.
         """
-        _check_client_count(len(clients))
+        check_client_count(len(clients))
         first, tensors = clients[0], list(chain.from_iterable(clients))
         layout = lay_out(tuple(map(Tensor.numel, first)), tuple([tensor.dtype for tensor in first]))
         if addresses is None:
@@ -110,9 +110,12 @@ class Matrix:
         if device is None and group is None and max_memory is None and progress is None:
             return self
         matrix = self._copy()
-        matrix._progress = progress or self._progress
+        if progress is not None:
+            if not callable(progress):
+                raise TypeError(f"progress must be a function of (done, total); got {progress!r}")
+            matrix._progress = progress
         if device is not None:
-            matrix.device = _work_device(torch.device(device), self.home)
+            matrix.device = _work_device(device, self.home)
         if max_memory is not None:
             matrix._max_memory = _checked_budget(max_memory)
         if group is not None:
@@ -311,7 +314,7 @@ def _overlap(part: Part, start: int, stop: int) -> tuple[np.ndarray, np.ndarray,
     return part.tensors[first : last + 1], starts, (starts - whole)[:-1]
 
 
-def _check_client_count(n: int) -> None:
+def check_client_count(n: int) -> None:
     if not 1 <= n <= MAX_CLIENTS:
         raise ValueError(f"updates must hold from 1 to {MAX_CLIENTS} clients; got {n}")
 
@@ -326,11 +329,17 @@ def _checked_budget(max_memory: int) -> int:
     return budget
 
 
-def _work_device(device: torch.device, home: torch.device) -> torch.device:
+def _work_device(wanted: torch.device | str, home: torch.device) -> torch.device:
+    try:
+        device = torch.device(wanted)
+    except (RuntimeError, TypeError):
+        raise ValueError(f'device must name a torch device here, such as "cuda:0"; got {wanted!r}') from None
     if device.type == home.type and (device.type == "cpu" or device.index in (None, home.index)):
         return home
     if home.type != "cpu" or device.type != "cuda":
         raise ValueError(f"device={device} cannot work on updates on {home}: only host updates are streamed")
-    if not torch.cuda.is_available():
-        raise ValueError(f"device={device} was asked for, but torch sees no GPU")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(
+            f"device={device} was asked for, but torch sees {count or 'no'} GPU{'s' * (count > 1)}"
+        )
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -74,8 +74,8 @@ class AAA(Rule):
         global_weights: Any = None,
         kind: str = "delta",
         *,
-        buffers: Iterable[Name] = (),
-        ties: Iterable[Iterable[Name]] = (),
+        buffers: Iterable[Name] | None = None,
+        ties: Iterable[Iterable[Name]] | None = None,
     ) -> Tensor:
         """(n, D) float64 on the CPU: what the network sees of one round, whose clients must all be valid."""
         cohort = read_cohort(updates, None, global_weights, kind, None, buffers, ties)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dimkrum.ops.matrix import MAX_CLIENTS
+from dimkrum.ops.matrix import check_client_count
 from dimkrum.updates.arrays import Malformed, as_tensor, describe_array, dtype_name, type_name
 from dimkrum.updates.cohort import ClientId
 from dimkrum.updates.structure import Name
@@ -26,7 +26,7 @@ def stacked_updates(updates: Tensor | np.ndarray) -> Tensor:
             f"updates must be (clients, values), or a list with one update per client; "
             f"got shape {tuple(updates.shape)}"
         )
-    _check_count(updates.shape[0])
+    check_client_count(updates.shape[0])
     return as_tensor(updates)
 
 
@@ -36,13 +36,8 @@ def listed_updates(updates: Any) -> list[Any]:
             f"updates must be an (n, d) matrix, or a list of the clients' updates; got {type_name(updates)}"
         )
     clients = list(updates)
-    _check_count(len(clients))
+    check_client_count(len(clients))
     return clients
-
-
-def _check_count(n: int) -> None:
-    if not 1 <= n <= MAX_CLIENTS:
-        raise ValueError(f"updates must hold from 1 to {MAX_CLIENTS} clients; got {n}")
 
 
 def per_client(values: Any, n: int, argument: str) -> list[Any]:
@@ -76,7 +71,11 @@ def _plain_id(id_: object) -> ClientId:
     raise TypeError(f"client_ids must be ints or strings; got {id_!r}")
 
 
-def tensor_names(names: Iterable[Name], argument: str) -> tuple[Name, ...]:
-    if isinstance(names, (str, int)):
-        raise TypeError(f"{argument} must be a list of names; got {names!r}")
-    return tuple(names)
+def tensor_names(names: Iterable[Name] | None, argument: str) -> tuple[Name, ...]:
+    if names is None:
+        return ()
+    if not isinstance(names, str) and isinstance(names, Iterable):
+        names = tuple(names)
+        if all(isinstance(name, (str, Integral)) for name in names):
+            return names
+    raise TypeError(f"{argument} must be a list of keys or positions; got {names!r}")

@@ -48,8 +48,8 @@ def read_cohort(
     global_weights: Any,
     kind: str,
     num_examples: Iterable[object] | None,
-    buffers: Iterable[Name],
-    ties: Iterable[Iterable[Name]],
+    buffers: Iterable[Name] | None,
+    ties: Iterable[Iterable[Name]] | None,
     **placement: Any,
 ) -> Cohort:
     """The well-formed clients. `placement` goes to `Matrix.using`; with a group, this is collective."""
@@ -67,7 +67,7 @@ def read_cohort(
         kind == "weights",
         None if global_weights is None else read_template(global_weights),
         tensor_names(buffers, "buffers"),
-        tuple([tensor_names(group, "each group of ties") for group in ties]),
+        tuple([tensor_names(group, "each group of ties") for group in (() if ties is None else ties)]),
         placement,
     )
     cohort = (

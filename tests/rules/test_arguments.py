@@ -83,7 +83,11 @@ def test_distances_refuse_a_malformed_client_but_not_a_non_finite_one():
         ({"buffers": "b.weight"}, "buffers must be a list"),
         ({"ties": ["a.weight", "b.weight"]}, "each group of ties"),
         ({"ties": [("a.weight", "b.weight")]}, "one shape and dtype"),
+        ({"buffers": [["b.weight"]]}, "buffers must be a list"),
         ({"max_memory": 10}, "max_memory"),
+        ({"progress": True}, "progress must be a function"),
+        ({"device": "gpu"}, "device must name"),
+        ({"device": "cuda:99"}, "device=cuda:99 was asked for"),
     ],
 )
 def test_bad_arguments_of_a_call(arguments, message):
