@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from dimkrum.ops.backends import why_unavailable
 from dimkrum.rules import Rule
 from dimkrum.simulation.config import RunConfig
 from dimkrum.simulation.data.dataset import Dataset
@@ -23,16 +24,20 @@ OnRound = Callable[[RunConfig, Record], None]
 
 
 def choose_device(name: str) -> torch.device:
-    """The name "auto" gives a GPU if there is one."""
+    """The name "auto" gives a GPU if there is one, and Triton to drive it."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, _, index = name.partition(":")
-    if name == "cpu" or (kind == "cuda" and (index or "0") in map(str, range(torch.cuda.device_count()))):
+        name = "cuda" if torch.cuda.is_available() and not why_unavailable("triton") else "cpu"
+    if name == "cpu":
         return torch.device(name)
-    raise SetupError(
-        f"There is no device {name!r}: PyTorch sees {torch.cuda.device_count()} CUDA GPUs. "
-        "Choose auto, cpu, cuda or cuda:N."
-    )
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or (index or "0") not in map(str, range(torch.cuda.device_count())):
+        raise SetupError(
+            f"There is no device {name!r}: PyTorch sees {torch.cuda.device_count()} CUDA GPUs. "
+            "Choose auto, cpu, cuda or cuda:N."
+        )
+    if reason := why_unavailable("triton"):
+        raise SetupError(f"Cannot train on {name}: {reason}. Install it, or use --device cpu.")
+    return torch.device(name)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,17 @@ from torch import nn
 
 from dimkrum import DimKrum, FedAvg
 from dimkrum.rules import RULES
-from dimkrum.simulation import Attack, Backdoor, DataLibrary, Record, RunConfig, SetupError, run, trainers
+from dimkrum.simulation import (
+    Attack,
+    Backdoor,
+    DataLibrary,
+    Record,
+    RunConfig,
+    SetupError,
+    jobs,
+    run,
+    trainers,
+)
 from dimkrum.simulation.federation import Federation
 from dimkrum.simulation.store import Store
 from dimkrum.storage import load_state
@@ -135,6 +145,17 @@ def test_a_run_reuses_the_last_trainer_but_never_a_busy_one(library, tiny, monke
 def test_a_run_that_cannot_fit_is_refused(library, tiny):
     with pytest.raises(SetupError, match="Use fewer clients"):
         run(tiny(clients=200, max_length=10_000, examples_per_round=10**7), library, device="cpu")
+
+
+def test_a_gpu_is_only_chosen_where_triton_can_drive_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(jobs, "why_unavailable", lambda backend: None)
+    assert jobs.choose_device("auto").type == "cuda"
+    monkeypatch.setattr(jobs, "why_unavailable", lambda backend: "Triton is not installed")
+    assert jobs.choose_device("auto") == CPU
+    with pytest.raises(SetupError, match=r"Triton is not installed.*--device cpu"):
+        jobs.choose_device("cuda")
 
 
 def test_pretrained_vectors(library, tiny, tmp_path):
