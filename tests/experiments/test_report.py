@@ -1,0 +1,62 @@
+import csv
+from dataclasses import replace
+
+import pytest
+
+from dimkrum.simulation import Record, RoundResult, SetupError
+from dimkrum.simulation.grid import Selection, load_grid
+from dimkrum.simulation.report import write_report
+from dimkrum.simulation.store import Store
+from tests.experiments.test_grids import TWO_ROWS
+
+
+def add_record(store, config, acc, asr, status="done", fingerprint="f00d"):
+    data = {
+        "source": "data folder",
+        "chance": 67,
+        "fingerprints": {"corpus": fingerprint},
+        "train_rows": 9,
+        "test_rows": 3,
+    }
+    rounds = [RoundResult(acc=acc, asr=asr, floor=10.0, admitted=admitted) for admitted in ([1, 2], [0, 1])]
+    known = {"data": data, "attackers": [0], "environment": {"hardware": "abacus"}, "rounds": rounds}
+    store.save(config, Record(status=status, config=config.describe(), **known))
+
+
+def test_the_report_averages_what_there_is_and_says_what_is_missing(write_grid, tmp_path):
+    grid, store = load_grid(write_grid(TWO_ROWS, seeds=5)), Store(tmp_path / "results")
+    sst2, imdb = grid.cells[0].configs
+    for config, seed, acc, asr in ((sst2, 0, 80, 100), (sst2, 1, 84, 20), (imdb, 0, 90, 30)):
+        add_record(store, config.with_seed(seed), acc, asr)
+    add_record(store, imdb.with_seed(1), 50, 0, status="diverged")
+    add_record(store, replace(imdb, rounds=2, seed=2), 0, 0)  # another scale
+    add_record(store, grid.cells[1].configs[0], 70, 12)
+
+    page = write_report([grid], Selection(), Store(store.folder), tmp_path / "out").read_text(
+        encoding="utf-8"
+    )
+    lines = [[cell.strip() for cell in line.split(" | ")] for line in page.splitlines()]
+    word, formula, missing = [line for line in lines if line[0] in ("| Word", "| Sentence")][:3]
+    assert word[2:] == [
+        "86.0 ± 2.8",
+        "87.62",
+        "45.0 ± 56.6",
+        "10.0",
+        "35.0",
+        "25%",
+        "50%",
+        "89%",
+        "3",
+        "1 diverged |",
+    ]
+    assert (formula[1], formula[-1]) == (r"=cmd\|\*", "partial: 1 of 2 settings; 1 at chance ACC |")
+    assert missing[2:] == [""] * 8 + ["0", "missing |"]
+    with (tmp_path / "out/grid.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [rows[0][name] for name in ("acc", "paper_acc", "runs")] == ["86.00", "87.62", "3"]
+    assert rows[1]["column"] == "'=cmd|*"
+    assert (tmp_path / "out/grid-admitted.png").read_bytes().startswith(b"\x89PNG")
+
+    add_record(store, sst2.with_seed(3), 80, 80, fingerprint="beef")
+    with pytest.raises(SetupError, match="different sst2 data"):
+        write_report([grid], Selection(), store, tmp_path / "out")
