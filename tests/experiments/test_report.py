@@ -2,12 +2,23 @@ import csv
 from dataclasses import replace
 
 import pytest
+from matplotlib.figure import Figure
 
 from dimkrum.simulation import Record, RoundResult, SetupError
 from dimkrum.simulation.grid import Selection, load_grid
 from dimkrum.simulation.report import write_report
 from dimkrum.simulation.store import Store
 from tests.experiments.test_grids import TWO_ROWS
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The figures that a report saves, by file name."""
+    figures = {}
+    monkeypatch.setattr(
+        Figure, "savefig", lambda figure, path, **options: figures.update({path.name: figure})
+    )
+    return figures
 
 
 def add_record(store, config, acc, asr, status="done", fingerprint="f00d"):
@@ -60,3 +71,14 @@ def test_the_report_averages_what_there_is_and_says_what_is_missing(write_grid, 
     add_record(store, sst2.with_seed(3), 80, 80, fingerprint="beef")
     with pytest.raises(SetupError, match="different sst2 data"):
         write_report([grid], Selection(), store, tmp_path / "out")
+
+
+def test_a_picture_says_which_runs_it_shows(write_grid, drawn, tmp_path):
+    selection, store = Selection(scale="tiny", only={"dataset": ["imdb"]}), Store(tmp_path / "results")
+    paths = write_grid(TWO_ROWS, "table"), write_grid(f'kind = "curves"\n{TWO_ROWS}', "curves")
+    grids = [load_grid(path, selection) for path in paths]
+    add_record(store, grids[0].cells[0].configs[0], 80, 50)
+    write_report(grids, selection, store, tmp_path)
+    caveats = "\n(tiny scale; only dataset = imdb)"
+    assert drawn["curves.png"].get_suptitle() == "A grid" + caveats
+    assert drawn["table-admitted.png"].get_suptitle().endswith("in single runs of table" + caveats)

@@ -34,18 +34,22 @@ def write_report(grids: Sequence[Grid], selection: Selection, store: Store, fold
     ]
     folder.mkdir(parents=True, exist_ok=True)
     for grid, cells in zip(grids, gathered, strict=True):
-        parts += _section(grid, cells, selection.scale, folder)
+        parts += _section(grid, cells, selection, folder)
     page = folder / "report.md"
     page.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
     return page
 
 
+def _changes(selection: Selection) -> list[str]:
+    """How the runs differ from those that the grids describe."""
+    changes = [f"{key} = {value}" for key, value in selection.overrides.items()]
+    return changes + [f"only {key} = {', '.join(map(str, kept))}" for key, kept in selection.only.items()]
+
+
 def _describe_selection(selection: Selection) -> str:
     text = f"Written by `dimkrum report`. Scale: **{selection.scale}**."
-    for name, settings in (("Changed settings", selection.overrides), ("Only", selection.only)):
-        if settings:
-            listed = "; ".join(f"{key} = {value}" for key, value in settings.items())
-            text += f" {name}: {escape_markdown(listed)}."
+    if changes := _changes(selection):
+        text += f" With {escape_markdown('; '.join(changes))}."
     if selection.scale != "paper" or selection.overrides:
         text += " These are not the paper's settings, so its values are shown for orientation only."
     return text
@@ -75,10 +79,14 @@ def _describe_sources(records: Sequence[Record]) -> list[str]:
     )
 
 
-def _section(grid: Grid, cells: list[CellResults], scale: str, folder: Path) -> list[str]:
-    seeds = f"Seeds {grid.seeds[0]} to {grid.seeds[-1]}, where there are records."
+def _section(grid: Grid, cells: list[CellResults], selection: Selection, folder: Path) -> list[str]:
+    first, last = grid.seeds[0], grid.seeds[-1]
+    seeds = f"Seed {first}." if first == last else f"Seeds {first} to {last}, where there are records."
     parts = [f"## {escape_markdown(grid.title)}", escape_markdown(f"{grid.note} {seeds}")]
-    title = grid.title if scale == "paper" else f"{grid.title} ({scale} scale)"
+    # A picture travels without its page, and its title may promise data sets that a filter left out.
+    caveats = "; ".join([f"{selection.scale} scale"] * (selection.scale != "paper") + _changes(selection))
+    subtitle = f"\n({caveats})" if caveats else ""
+    title = grid.title + subtitle
 
     def picture(suffix: str, description: str) -> Path:
         parts.append(f"![{description}]({quote(grid.name + suffix)})")
@@ -88,10 +96,12 @@ def _section(grid: Grid, cells: list[CellResults], scale: str, folder: Path) -> 
         parts.append("The filters leave no run of this grid.")
     elif grid.kind == "table":
         summaries = [tables.summarise(results) for results in cells]
-        tables.write_csv(folder / f"{grid.name}.csv", summaries, scale)
+        tables.write_csv(folder / f"{grid.name}.csv", summaries, selection.scale)
         parts.append(tables.markdown_table(summaries))
         if runs := _admission_samples(cells):
-            figures.draw_admissions(picture("-admitted.png", "Who was admitted in each round"), title, runs)
+            subject = "Who was admitted in each round"
+            title = f"{subject}, in single runs of {grid.name}{subtitle}"
+            figures.draw_admissions(picture("-admitted.png", subject), title, runs)
     elif not any(results.groups() for results in cells):
         parts.append("Missing: no run of this figure has completed.")
     elif grid.kind == "curves":

@@ -46,7 +46,7 @@ def _panels(
                 ncols=max(1, min(5, int(size[0] * 13 / (8 + max(map(len, handles)))))),
                 frameon=False,
             )
-        figure.suptitle(title)
+        figure.suptitle(title, wrap=True)
         figure.savefig(path, dpi=110, metadata={"Software": None})
 
 
