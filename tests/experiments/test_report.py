@@ -82,3 +82,12 @@ def test_a_picture_says_which_runs_it_shows(write_grid, drawn, tmp_path):
     caveats = "\n(tiny scale; only dataset = imdb)"
     assert drawn["curves.png"].get_suptitle() == "A grid" + caveats
     assert drawn["table-admitted.png"].get_suptitle().endswith("in single runs of table" + caveats)
+
+
+def test_a_rule_keeps_its_colour_between_figures(experiments, drawn, tmp_path):
+    grids, store = [load_grid(experiments / f"figure{n}.toml") for n in (2, 5)], Store(tmp_path / "results")
+    for grid in grids:
+        add_record(store, next(c for c in grid.configs() if c.rule == "dim-krum"), 80, 50)
+    write_report(grids, Selection(), store, tmp_path)
+    (first,), (second,) = (figure.axes[0].lines for figure in drawn.values())
+    assert (first.get_label(), first.get_color()) == ("Dim-Krum", second.get_color())

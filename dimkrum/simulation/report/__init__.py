@@ -33,8 +33,10 @@ def write_report(grids: Sequence[Grid], selection: Selection, store: Store, fold
         *_describe_sources(list(records.values())),
     ]
     folder.mkdir(parents=True, exist_ok=True)
+    # One order for all the figures, so that a rule keeps its colour.
+    lines = list(dict.fromkeys(cell.column for grid in grids if grid.kind == "curves" for cell in grid.cells))
     for grid, cells in zip(grids, gathered, strict=True):
-        parts += _section(grid, cells, selection, folder)
+        parts += _section(grid, cells, selection, lines, folder)
     page = folder / "report.md"
     page.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
     return page
@@ -79,7 +81,9 @@ def _describe_sources(records: Sequence[Record]) -> list[str]:
     )
 
 
-def _section(grid: Grid, cells: list[CellResults], selection: Selection, folder: Path) -> list[str]:
+def _section(
+    grid: Grid, cells: list[CellResults], selection: Selection, lines: list[str], folder: Path
+) -> list[str]:
     first, last = grid.seeds[0], grid.seeds[-1]
     seeds = f"Seed {first}." if first == last else f"Seeds {first} to {last}, where there are records."
     parts = [f"## {escape_markdown(grid.title)}", escape_markdown(f"{grid.note} {seeds}")]
@@ -105,7 +109,7 @@ def _section(grid: Grid, cells: list[CellResults], selection: Selection, folder:
     elif not any(results.groups() for results in cells):
         parts.append("Missing: no run of this figure has completed.")
     elif grid.kind == "curves":
-        figures.draw_curves(picture(".png", "ASR in each round"), title, cells)
+        figures.draw_curves(picture(".png", "ASR in each round"), title, cells, lines)
     else:
         figures.draw_indicators(picture(".png", "The two indicators"), title, cells)
     return parts

@@ -66,10 +66,9 @@ def _asr_by_round(record: Record) -> list[float | None] | None:
     return None if record.rounds[0].asr is None else [result.asr for result in record.rounds]
 
 
-def draw_curves(path: Path, title: str, cells: Sequence[CellResults]) -> None:
-    """A panel for each row of the grid, with a line for each column."""
+def draw_curves(path: Path, title: str, cells: Sequence[CellResults], columns: Sequence[str]) -> None:
+    """A panel for each row of the grid, with a line for each column, styled by its place in `columns`."""
     rows = list(dict.fromkeys(results.cell.row for results in cells))
-    columns = list(dict.fromkeys(results.cell.column for results in cells))
     with _panels(path, title, len(rows), 2 if len(rows) == 4 else min(3, len(rows)), _PANEL_INCHES) as panels:
         for row, axes in zip(rows, panels, strict=True):
             lines = [results for results in cells if results.cell.row == row]
