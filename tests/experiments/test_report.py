@@ -21,7 +21,7 @@ def drawn(monkeypatch):
     return figures
 
 
-def add_record(store, config, acc, asr, status="done", fingerprint="f00d"):
+def add_record(store, config, acc, asr, status="done", fingerprint="f00d", **more):
     data = {
         "source": "data folder",
         "chance": 67,
@@ -29,7 +29,9 @@ def add_record(store, config, acc, asr, status="done", fingerprint="f00d"):
         "train_rows": 9,
         "test_rows": 3,
     }
-    rounds = [RoundResult(acc=acc, asr=asr, floor=10.0, admitted=admitted) for admitted in ([1, 2], [0, 1])]
+    rounds = [
+        RoundResult(acc=acc, asr=asr, floor=10.0, admitted=admitted, **more) for admitted in ([1, 2], [0, 1])
+    ]
     known = {"data": data, "attackers": [0], "environment": {"hardware": "abacus"}, "rounds": rounds}
     store.save(config, Record(status=status, config=config.describe(), **known))
 
@@ -91,3 +93,13 @@ def test_a_rule_keeps_its_colour_between_figures(experiments, drawn, tmp_path):
     write_report(grids, Selection(), store, tmp_path)
     (first,), (second,) = (figure.axes[0].lines for figure in drawn.values())
     assert (first.get_label(), first.get_color()) == ("Dim-Krum", second.get_color())
+
+
+def test_an_indicator_that_cannot_be_drawn_is_named(write_grid, drawn, tmp_path):
+    grid = load_grid(write_grid('kind = "indicators"\nrows = [{ label = "Text", measure = "indicators" }]'))
+    measured = {"fractions": [0.01, 1], "dis_sum_ratio": [3, 1], "relative_strength": [None, 2]}
+    store = Store(tmp_path / "results")
+    add_record(store, grid.configs()[0], 80, 50, measured=measured)
+    write_report([grid], Selection(), store, tmp_path)
+    ratio, strength = (" ".join(axes.get_xlabel().split()) for axes in drawn["grid.png"].axes)
+    assert "infinite" not in ratio and strength.endswith("round 1: infinite at 0.01")

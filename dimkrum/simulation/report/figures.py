@@ -51,7 +51,7 @@ def _panels(
 
 
 def _note_caveats(axes: Any, caveats: Sequence[tuple[str, str]]) -> None:
-    """Say under a panel which of its labelled lines are missing, partial or at chance."""
+    """Say under a panel which of its labelled lines have each caveat, such as being partial."""
     lines: dict[str, list[str]] = {}
     for label, caveat in caveats:
         if caveat:
@@ -100,16 +100,15 @@ def indicator_means(results: CellResults, name: str, rounds: slice = slice(None)
 def draw_indicators(path: Path, title: str, cells: Sequence[CellResults]) -> None:
     with _panels(path, title, len(_INDICATORS), len(_INDICATORS), _PANEL_INCHES) as panels:
         for (name, meaning), axes in zip(_INDICATORS.items(), panels, strict=True):
+            caveats = [(results.cell.label, results.caveats()) for results in cells]
             for number, results in enumerate(cells):
                 for span, rounds, line in (("median round", slice(None), "o-"), ("round 1", slice(1), ".:")):
                     if (values := indicator_means(results, name, rounds)) is not None:
                         label = f"{results.cell.label}, {span}"
-                        axes.plot(
-                            indicator_means(results, "fractions"),
-                            values,
-                            f"C{number % 10}{line}",
-                            label=label,
-                        )
+                        fractions = indicator_means(results, "fractions")
+                        axes.plot(fractions, values, f"C{number % 10}{line}", label=label)
+                        if hidden := ", ".join(f"{fraction:g}" for fraction in fractions[np.isinf(values)]):
+                            caveats.append((label, f"infinite at {hidden}"))
             axes.axhline(1, color="grey", linewidth=0.8)
             axes.set(title=meaning, xlabel="Fraction of the dimensions", xscale="log", yscale="log")
             axes.set_ylim(top=max(10, axes.get_ylim()[1]))  # so that it has two labelled ticks
@@ -117,7 +116,7 @@ def draw_indicators(path: Path, title: str, cells: Sequence[CellResults]) -> Non
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("")
             axes.grid(alpha=0.3)
-            _note_caveats(axes, [(results.cell.label, results.caveats()) for results in cells])
+            _note_caveats(axes, caveats)
 
 
 def draw_admissions(path: Path, title: str, runs: Sequence[tuple[str, Record]]) -> None:
