@@ -9,6 +9,7 @@ from dimkrum.cli import options
 from dimkrum.cli.display import say
 from dimkrum.simulation import SetupError
 from dimkrum.simulation.report import write_report
+from dimkrum.simulation.report.cells import gather
 
 
 def report(
@@ -27,7 +28,7 @@ def report(
 
     Each GRID.toml describes one table or figure, as experiments/table1.toml in a checkout does.
 
-    Give the same --scale, --set, --seeds and --results as to `dimkrum reproduce`.
+    Give the same --scale, --set, --results and seeds as to `dimkrum reproduce`.
     """
     loaded, selection, store = options.open_grids(
         grids, results, scale, assignments, filters, seeds, first_seed
@@ -39,3 +40,8 @@ def report(
             + f" For the published runs, pass --results {published}." * any(published.glob("*.json"))
         )
     say(f"Wrote {write_report(loaded, selection, store, output or store.folder / 'report')}")
+    if not any(results.runs for grid in loaded for results in gather(grid, store)):
+        say(
+            f"Every cell is missing: no record in {store.folder} has a run's settings and seed. "
+            "Give the same --scale, --set and --first-seed as to `dimkrum reproduce`."
+        )

@@ -103,3 +103,11 @@ def test_an_indicator_that_cannot_be_drawn_is_named(write_grid, drawn, tmp_path)
     write_report([grid], Selection(), store, tmp_path)
     ratio, strength = (" ".join(axes.get_xlabel().split()) for axes in drawn["grid.png"].axes)
     assert "infinite" not in ratio and strength.endswith("round 1: infinite at 0.01")
+
+
+def test_a_report_that_no_record_fits_says_so(cli, write_grid, tmp_path):
+    path = write_grid(TWO_ROWS)
+    add_record(Store(tmp_path), load_grid(path, Selection(overrides={"rounds": 2})).configs()[0], 80, 50)
+    assert "Every cell is missing" in cli("report", path, "--results", tmp_path).out
+    code, out, _ = cli("report", path, "--results", tmp_path, "--set", "rounds=2")
+    assert code == 0 and "missing" not in out
