@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -37,6 +38,14 @@ def test_the_grids_state_the_papers_values(experiments):
     assert keys["table1"] == keys["figure2"] == keys["figure3"] == keys["figure4"] < keys["table2"]
     assert keys["figure5"] < keys["table4"]
     assert [len(keys[name] & keys["table1"]) for name in ("table3", "table4", "table6")] == [12, 48, 8]
+
+
+@pytest.mark.parametrize(("name", "column"), [("table1", "Dim-Krum"), ("table5", "Krum")])
+def test_a_note_gives_the_average_where_the_papers_does_not_add_up(experiments, name, column):
+    grid = load_grid(experiments / f"{name}.toml")
+    *rows, printed = [cell.paper_asr for cell in grid.cells if cell.column == column][:5]
+    noted = list(map(float, re.findall(r"\d+\.\d\d", grid.note)))
+    assert sorted(noted) == pytest.approx(sorted([printed, sum(rows) / 4]), abs=0.006)
 
 
 def test_a_plan_shares_runs_and_trains_aaa_first(experiments, data_dir, tmp_path):
