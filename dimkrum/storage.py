@@ -19,6 +19,8 @@ FILE_VERSION = 1
 def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Path]:
     """Give a file to write, which then replaces `path`. An error or a kill leaves the old file whole."""
     target = Path(path).resolve()  # write through a symbolic link, not over it
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} is not a regular file, so it is not replaced")
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     partial.touch(mode, exist_ok=False)

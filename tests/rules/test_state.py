@@ -1,6 +1,7 @@
 """Saved state, and calls that fail."""
 
 import io
+import os
 import pickle
 
 import numpy as np
@@ -149,3 +150,11 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         partial.write_text("new")
         raise ZeroDivisionError
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("create", [os.mkdir, os.mkfifo])
+def test_only_a_regular_file_is_replaced(tmp_path, create):
+    create(tmp_path / "state")
+    with pytest.raises(ValueError, match="state is not a regular file"):
+        dimkrum.DimKrum().save(tmp_path / "state")
+    assert [path.is_file() for path in tmp_path.iterdir()] == [False]
