@@ -55,6 +55,8 @@ def reproduce(
     deadline = None if budget is None else time.time() + _parse_duration(budget)
     if ray and workers > 1:
         raise SetupError("With --ray, the cluster decides how many runs go at once. Leave out --workers.")
+    if not ray:
+        choose_device(device)  # refuse a wrong name before any download
     loaded, _, store = options.open_grids(grids, results, scale, assignments, filters, seeds, first_seed)
     data = DataLibrary(data_dir, paraphrase_dir)
     plan = make_plan(loaded, store, data, by_grid=by_grid)

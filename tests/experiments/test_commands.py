@@ -54,6 +54,7 @@ def test_run_reads_a_users_file_and_repeats_no_stored_run(cli, tmp_path):
         ("run --rule dimkrum", "Did you mean 'dim-krum'?"),
         ("run --set rouns=3", "Did you mean 'rounds'?"),
         ("run --set rounds", "KEY=VALUE"),
+        ("reproduce absent.toml --device gpu", "There is no device 'gpu'"),
         ("run --dataset absent.csv --text-column Label", "both name 'label'"),
         ("run --set attacker_ids=1,2", "a list in brackets"),
         ("run --set noise=0", "Did you mean rule_options.noise?"),
