@@ -91,19 +91,22 @@ def time_read(bench, case, x, device):
     bench(str(case), "one read", x.sum, device, "floor")
 
 
-def add_arithmetic_floor(bench, case, device):
+def add_arithmetic_floor(bench, case, device, label):
     """A subtraction and a comparison for each gap take the issue slots of two fused multiply-adds."""
-    flops = 4 * math.comb(case.n, 2) * case.d
-    dtype = torch.promote_types(case.dtype, torch.float32)
-    bench.computed(str(case), "pairwise arithmetic", flops / _flops_per_second(device, dtype), device)
+    flops = 4 * math.comb(case.n, 2) * case.d * (2 if case.dtype == torch.float64 else 1)
+    bench.computed(label, "pairwise arithmetic", flops / _float32_flops_per_second(device), device)
 
 
 @cache
-def _flops_per_second(device, dtype):
-    side = 1024 if device == "cpu" else 4096
-    a = torch.randn(side, side, device=device, dtype=dtype)
-    timer = Timer("a @ a", globals={"a": a}, num_threads=torch.get_num_threads())
-    return 2 * side**3 / min(timer.timeit(3).median for _ in range(3))
+def _float32_flops_per_second(device):
+    """The best rate of a large matrix product. On AMD processors oneDNN's is twice the default's."""
+    a = torch.randn(2048, 2048) if device == "cpu" else torch.randn(8192, 8192, device=device)
+    forms = [a, a.to_mkldnn()] if device == "cpu" and torch.backends.mkldnn.is_available() else [a]
+    timers = [
+        Timer("torch.nn.functional.linear(a, a)", globals={"a": form}, num_threads=torch.get_num_threads())
+        for form in forms
+    ]
+    return 2 * len(a) ** 3 / min(timer.timeit(3).median for timer in timers)
 
 
 def time_backend(bench, case, x, updates, backend, device, target):

@@ -1,11 +1,11 @@
 """The table and the plot of a benchmark run."""
 
+import re
 from itertools import groupby
 
-from benchmarks.harness import hardware
+from benchmarks.harness import PAPER_D, PAPER_N, hardware
 
 COLOURS = {"ours": "tab:blue", "floor": "tab:gray", "rival": "tab:orange", "other": "tab:olive"}
-MOST_PLOTTED = 60
 
 
 def floor_of(rows):
@@ -71,25 +71,44 @@ def table_lines(rows):
 
 
 def draw(rows, path):
-    """Bars for a short run. A long one gets a dot for each row, on one line for each case."""
+    """Time against size if the run has several sizes, and otherwise a bar for each row."""
     from matplotlib.figure import Figure
 
-    cases = by_case(rows)
-    if len(rows) <= MOST_PLOTTED:
-        ordered = [row for case in cases for row in case]
-        figure = Figure(figsize=(10, 1.2 + 0.24 * len(ordered)), layout="constrained")
-        axes = figure.subplots()
-        labels = [f"{row.device}, {row.case}: {row.name}" for row in ordered]
-        times, colours = [row.seconds * 1e3 for row in ordered], [COLOURS[row.role] for row in ordered]
-        axes.bar_label(axes.barh(labels, times, color=colours), fmt="%.3g", padding=2)
+    figure = Figure(layout="constrained")
+    sized = [
+        (int(m[1]), int(m[2].replace(",", "")), row)
+        for row in rows
+        if (m := re.fullmatch(r"(\d+) x ([\d,]+)", row.case))
+    ]
+    if len({row.case for _, _, row in sized}) > 1:
+        figure.set_size_inches(11, 4.5)
+        by_d, by_n = figure.subplots(1, 2)
+        _draw_lines(by_d, f"d, at n = {PAPER_N}", [(d, row) for n, d, row in sized if n == PAPER_N])
+        _draw_lines(by_n, f"n, at d = {PAPER_D:,}", [(n, row) for n, d, row in sized if d == PAPER_D])
     else:
-        figure = Figure(figsize=(10, 1.2 + 0.2 * len(cases)), layout="constrained")
-        axes = figure.subplots()
-        for row in (row for case in cases for row in case):
-            axes.plot(row.seconds * 1e3, f"{row.device}, {row.case}", "o", color=COLOURS[row.role])
-    axes.set(xscale="log", xlabel="ms (blue: dimkrum, grey: floor, orange: rival)")
-    axes.set_title("; ".join(dict.fromkeys(hardware(row.device) for row in rows)))
+        figure.set_size_inches(10, 1.2 + 0.24 * len(rows))
+        _draw_bars(figure.subplots(), [row for case in by_case(rows) for row in case])
+    figure.suptitle("; ".join(dict.fromkeys(hardware(row.device) for row in rows)))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def _draw_lines(axes, label, points):
+    lines = {}
+    for size, row in sorted(points, key=lambda point: point[0]):
+        name = f"{row.device}: {'distances, ' * (row.role == 'ours')}{row.name.removesuffix(' (scaled)')}"
+        lines.setdefault((name, row.role), []).append((size, row.seconds * 1e3))
+    for (name, role), line in sorted(lines.items()):
+        axes.plot(*zip(*line, strict=True), {"floor": ".:", "rival": "s--"}.get(role, "o-"), label=name)
+    axes.set(xscale="log", yscale="log", xlabel=label, ylabel="ms")
+    if lines:
+        axes.legend(fontsize="small")
+
+
+def _draw_bars(axes, rows):
+    labels = [f"{row.device}, {row.case}: {row.name}" for row in rows]
+    times, colours = [row.seconds * 1e3 for row in rows], [COLOURS[row.role] for row in rows]
+    axes.bar_label(axes.barh(labels, times, color=colours), fmt="%.4g", padding=2)
+    axes.set(xscale="log", xlabel="ms (blue and olive: dimkrum, grey: floor, orange: rival)")
     axes.margins(x=0.1, y=0.01)
     axes.invert_yaxis()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)

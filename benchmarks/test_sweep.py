@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import cases
+import dimkrum
+from benchmarks import cases, rule_rivals
 from benchmarks.cases import BERT_D, Case
 from benchmarks.harness import DEVICES, PAPER_D, Target
 
@@ -64,10 +65,49 @@ def test_sweep(bench, request, device, case, row):
     x, updates = cases.inputs(request, case, device)
     if row == "read":
         cases.time_read(bench, case, x, device)
-        cases.add_arithmetic_floor(bench, case, device)
+        cases.add_arithmetic_floor(bench, case, device, str(case))
     elif row == "round":
         cases.time_round(bench, case, x, updates, device, Target(seconds=3e-4) if case == SMALL else None)
     elif row in cases.RIVALS:
         cases.time_rival(bench, case, x, row, device, (TORCH_GAPS if "torch" in row else RIVAL_GAPS)[device])
     else:
         cases.time_backend(bench, case, x, updates, row, device, target_for(case, row))
+
+
+RULES = {
+    "Median": (lambda n: dimkrum.Median(), rule_rivals.median),
+    "MultiKrum": (
+        lambda n: dimkrum.MultiKrum(n // 4),
+        lambda x: rule_rivals.multi_krum(x, len(x) // 4, len(x) - len(x) // 4),
+    ),
+}
+RULE_SWEEP = [
+    Case(n=5, d=100_000),
+    Case(n=17),
+    Case(n=32, dtype=torch.bfloat16),
+    Case(n=100, d=2_000_003, layout="vectors"),
+    Case(n=500, d=1_000_000),
+]
+
+
+@pytest.mark.parametrize("row", ["read", "dimkrum", "torch"])
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("case", RULE_SWEEP, ids=lambda case: f"n{case.n}")
+@pytest.mark.parametrize("device", DEVICES)
+def test_whole_rules(bench, request, device, case, name, row):
+    (x, updates), (make, plain), label = cases.inputs(request, case, device), RULES[name], f"{case}, {name}"
+    narrow = x[:, : TORCH_GAPS[device] // case.n].float().contiguous()  # torch's time goes by the column
+    if row == "read":
+        bench(label, "one read", x.sum, device, "floor")
+        if name == "MultiKrum":
+            cases.add_arithmetic_floor(bench, case, device, label)
+    elif row == "dimkrum":
+        rule, check = make(case.n), narrow[:, :2000]
+        torch.testing.assert_close(rule(check).update, plain(check))
+        target = Target(floor=1.5, rival=4, either=True) if case.d >= 1_000_000 else Target(rival=1)
+        bench(
+            label, "dimkrum", lambda: rule(updates), device, target=target, output_bytes=case.bytes // case.n
+        )
+    else:
+        scale = case.d / narrow.shape[1]
+        bench(label, "torch" + " (scaled)" * (scale > 1), lambda: plain(narrow), device, "rival", scale=scale)
