@@ -111,3 +111,10 @@ def test_a_report_that_no_record_fits_says_so(cli, write_grid, tmp_path):
     assert "Every cell is missing" in cli("report", path, "--results", tmp_path).out
     code, out, _ = cli("report", path, "--results", tmp_path, "--set", "rounds=2")
     assert code == 0 and "missing" not in out
+
+
+def test_a_title_is_never_read_as_mathematics(write_grid, tmp_path):
+    grid, store = load_grid(write_grid(f'kind = "curves"\n{TWO_ROWS}')), Store(tmp_path / "results")
+    add_record(store, grid.configs()[0], 80, 50)
+    write_report([replace(grid, title="Costs of $a_$ " * 12)], Selection(), store, tmp_path)
+    assert (tmp_path / "grid.png").read_bytes().startswith(b"\x89PNG")

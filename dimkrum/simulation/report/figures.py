@@ -46,7 +46,8 @@ def _panels(
                 ncols=max(1, min(5, int(size[0] * 13 / (8 + max(map(len, handles)))))),
                 frameon=False,
             )
-        figure.suptitle(title, wrap=True)
+        # Matplotlib's own wrapping would read dollar signs as mathematics, whatever the setting.
+        figure.suptitle("\n".join(textwrap.fill(line, int(size[0] * 11)) for line in title.splitlines()))
         figure.savefig(path, dpi=110, metadata={"Software": None})
 
 
