@@ -180,7 +180,17 @@ def _expand(name: str, file: _GridFile, selection: Selection) -> Grid:
             # The paper's value is an average over all of the cell's settings.
             comparable = len(configs) == len(combinations) and all(map(selection.keeps, configs))
             cells.append(Cell(labels[0], labels[1], kept, *(paper if comparable else [None, None])))
+    _check_drawable(file.kind, cells)
     return Grid(name, file.title, file.kind, file.note, range(first, first + count), cells)
+
+
+def _check_drawable(kind: Kind, cells: Sequence[Cell]) -> None:
+    """Refuse, before its runs are done, a figure that could not be drawn from them."""
+    for cell in cells:
+        if kind == "curves" and len({config.rounds for config in cell.configs}) > 1:
+            raise SetupError("a curve cannot average runs of different lengths. Give each `rounds` a column.")
+        if kind == "indicators" and any(config.measure != "indicators" for config in cell.configs):
+            raise SetupError('this kind of figure needs measure = "indicators" in its [settings].')
 
 
 def _paper_value(row: Mapping[str, Any], metric: str, position: int, columns: int) -> float | None:

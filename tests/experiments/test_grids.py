@@ -103,13 +103,15 @@ def test_filters_that_exclude_each_other_are_refused(experiments):
         ("rows = [", "not TOML"),
         ("rows = [{ seed = 1 }]", "first_seed"),
         ("rows = [{ attack = [] }]", "empty list"),
+        ("kind = 'curves'\nrows = [{ rounds = [3, 4] }]", "different lengths"),
+        ("kind = 'indicators'\nrows = [{}]", 'needs measure = "indicators"'),
         ("rows = [{ paper_acc = [1, 2] }]", "each of 1 columns"),
         (
             f"rows = [{{ rounds = {list(range(1, 999))}, clients = {list(range(2, 999))} }}]",
             "over 100,000 runs",
         ),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_mistakes_in_a_grid_are_named(write_grid, body, message):
     with pytest.raises(SetupError, match=message):
