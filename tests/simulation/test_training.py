@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -252,3 +253,16 @@ def test_bad_setting_is_named(setting):
 def test_penalty_needs_an_anchor():
     with pytest.raises(ValueError, match="needs an anchor"):
         Constraints(penalty=1.0)
+
+
+@pytest.mark.parametrize(
+    ("callers", "precision", "used"), [("tf32", "float32", "ieee"), ("ieee", "tf32", "tf32")]
+)
+def test_a_callers_tf32_setting_is_set_aside_and_put_back(request, callers, precision, used):
+    matmul, model, seen = torch.backends.cuda.matmul, torch.nn.Linear(2, 2), []
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = callers
+    model.register_forward_hook(lambda *_: seen.append(matmul.fp32_precision))
+    trainer = make_trainer(model, 1, TrainingSettings(precision=precision))
+    trainer.predict(trainer.initial_weights(), torch.ones(1, 2))
+    assert (seen, matmul.fp32_precision) == ([used], callers)

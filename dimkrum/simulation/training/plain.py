@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -146,10 +147,14 @@ class PlainTrainer(Trainer):
     @contextmanager
     def _matmul_precision(self) -> Iterator[None]:
         """Allow TF32 only where the settings do; left alone, cuDNN would use it for float32."""
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        before = matmul.allow_tf32, cudnn.allow_tf32
-        matmul.allow_tf32 = cudnn.allow_tf32 = self.settings.precision in ("tf32", "bfloat16")
+        # Not `allow_tf32`, which raises once a caller has set `fp32_precision`.
+        cudnn: Any = torch.backends.cudnn
+        libraries = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+        before = [library.fp32_precision for library in libraries]
+        for library in libraries:
+            library.fp32_precision = "tf32" if self.settings.precision in ("tf32", "bfloat16") else "ieee"
         try:
             yield
         finally:
-            matmul.allow_tf32, cudnn.allow_tf32 = before
+            for library, precision in zip(libraries, before, strict=True):
+                library.fp32_precision = precision
