@@ -8,6 +8,7 @@ import torch
 from dimkrum.rules import AAA, Rule
 from dimkrum.simulation.config import RunConfig
 from dimkrum.simulation.records import Record
+from dimkrum.simulation.settings import SetupError
 
 FIRST_SEED = 1000
 """Apart from the seeds that grids test on. With ten clients, ten runs cover every attacker's position."""
@@ -34,8 +35,10 @@ def training_runs(config: RunConfig) -> list[RunConfig]:
 
 
 def train_aaa(config: RunConfig, records: Sequence[Record]) -> Rule:
-    """The AAA rule, given the finished records of `training_runs(config)`."""
-    rounds = [(record, result) for record in records for result in record.rounds]
+    """The AAA rule, given the finished records of `training_runs(config)`. Diverged ones are left out."""
+    rounds = [(record, result) for record in records if record.status == "done" for result in record.rounds]
+    if not rounds:
+        raise SetupError(f"All of AAA's training runs on {config.dataset} diverged. Lower the learning_rate.")
     features = torch.tensor([result.measured for _, result in rounds])
     benign = torch.tensor(
         [[c not in record.attackers for c in range(config.clients)] for record, _ in rounds]

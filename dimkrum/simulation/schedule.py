@@ -92,13 +92,9 @@ class Scheduler:
 
     def _take_next(self, waiting: list[RunConfig]) -> RunConfig | None:
         for position, config in enumerate(waiting):
-            if self._has_time_for(config) and all(map(self._is_done, training_runs(config))):
+            if self._has_time_for(config) and all(map(self.store.is_finished, training_runs(config))):
                 return waiting.pop(position)
         return None
-
-    def _is_done(self, config: RunConfig) -> bool:
-        record = self.store.get(config)
-        return record is not None and record.status == "done"
 
     def _has_time_for(self, config: RunConfig) -> bool:
         if self.deadline is None:

@@ -81,6 +81,26 @@ def test_a_failed_run_is_recorded_and_tried_again(cli, arguments, tmp_path, monk
     assert code == 0 and out.startswith("1 runs to do; 2 already")
 
 
+@pytest.mark.parametrize(
+    ("spared", "message"), [([1001], "2 done, 1 diverged"), ([], "training runs on sst2 diverged")]
+)
+def test_aaa_learns_from_the_runs_that_did_not_diverge(
+    cli, write_grid, data_dir, monkeypatch, spared, message
+):
+    play_round = federation.Federation.play_round
+
+    def diverging(self, number):
+        if self.config.measure and self.config.seed not in spared:
+            raise federation.Diverged("on purpose")
+        return play_round(self, number)
+
+    monkeypatch.setattr(federation.Federation, "play_round", diverging)
+    grid = write_grid('rows = [{ rule = "aaa", rule_options = { backdoored_runs = 1, epochs = 1 } }]')
+    options = ["--scale", "tiny", "--data-dir", data_dir, "--set", "rule_options.backdoored_runs=1"]
+    _, out, err = cli("reproduce", grid, *options)
+    assert message in out + err
+
+
 def test_a_budget_stops_between_rounds_and_loses_nothing(cli, arguments, tmp_path, monkeypatch):
     played, now = [], time.time
     play_round = federation.Federation.play_round
