@@ -10,7 +10,7 @@ git clone --quiet "$root" checkout
 python3 -m venv tools && tools/bin/pip install --quiet --constraint "$root/requirements-dev.txt" build
 python3 -m venv user
 
-without_nvcc() { DIMKRUM_CUDA=0 "$@"; }
+without_nvcc() { CUDACXX=/no/such/nvcc "$@"; }  # CMake would find the real one even off the PATH
 
 check() {  # label, whether the CUDA module is expected
   echo "== $1"
@@ -32,6 +32,6 @@ without_nvcc "${install[@]}" dist/*.tar.gz
 check "sdist, CPU only" no
 "${install[@]}" "git+file://$work/checkout"
 check "git URL" "$has_nvcc"
-without_nvcc "${install[@]}" "git+file://$work/checkout"
+DIMKRUM_CUDA=0 "${install[@]}" "git+file://$work/checkout"
 check "git URL, CPU only" no
 echo "All installs work."
