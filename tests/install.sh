@@ -9,6 +9,7 @@ cd "$work"
 git clone --quiet "$root" checkout
 python3 -m venv tools && tools/bin/pip install --quiet --constraint "$root/requirements-dev.txt" build
 python3 -m venv user
+mkdir sst2 && touch sst2/{train,test}.parquet  # reading them needs an extra
 
 without_nvcc() { CUDACXX=/no/such/nvcc "$@"; }  # CMake would find the real one even off the PATH
 
@@ -19,7 +20,7 @@ check() {  # label, whether the CUDA module is expected
   if grep -q 'cuda extension is not built' info.txt; then [ "$2" = no ]; else [ "$2" = yes ]; fi
   user/bin/dimkrum demo | tail -n 3
   if user/bin/dimkrum run --data-dir . 2>error.txt; then false; fi
-  grep "extra" error.txt
+  grep "'experiments' extra" error.txt
   user/bin/pip uninstall --quiet --yes dimkrum
 }
 
