@@ -38,7 +38,8 @@ class DimKrum(Rule):
         rho: K = max(1, floor(rho * d)).
         k: K itself, in place of `rho`.
         memory: The share of a client's last score that is added to its new one (alpha).
-        noise: The noise's standard deviation, as a multiple of the selected clients' (lambda).
+        noise: The noise's standard deviation, as a multiple of the selected clients' (lambda). The
+            paper's is 5, which can drive a model to chance on non-IID data.
         seed: Makes the noise repeat. By default it comes from the system's entropy.
         adaptive_noise: If False, `noise` is the standard deviation itself.
         backend: For the distances, as in `topk_distances`.
@@ -48,7 +49,7 @@ class DimKrum(Rule):
     rho: float = 1e-3
     k: int | None = None
     memory: float = 0.9
-    noise: float = 5.0
+    noise: float = 3.0
     seed: int | None = None
     adaptive_noise: bool = True
     backend: str = "auto"

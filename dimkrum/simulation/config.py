@@ -88,7 +88,7 @@ class AAATraining:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """Everything that decides a run's result. The defaults are the paper's, where it gives any.
+    """Everything that decides a run's result. The defaults are the paper's, but a rule's are its own.
 
     `model`, `attack` and `rule` each take a name or a class of your own. Their options are checked
     against its constructor and completed with its defaults, so that a record holds every setting.
