@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,6 +40,13 @@ def run_kernel(
         compiled[*grid, 1](*values, *constants)
     else:
         _compiled[key] = function[grid](*values, *constants, num_warps=warps)  # None from the interpreter
+
+
+@cache
+def resident_warps(device: torch.device) -> int:
+    if device.type == "cpu":  # the interpreter
+        return 8
+    return 64 * torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """The host side that all column kernels share."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from dimkrum.ops.block import Block
 from dimkrum.ops.layout import FLOAT_DTYPES
-from dimkrum.ops.triton.addressing import STORED_TYPES, run_kernel
+from dimkrum.ops.triton.addressing import STORED_TYPES, resident_warps, run_kernel
 
 TRITON_TYPES = dict(zip(FLOAT_DTYPES, STORED_TYPES, strict=True))
 
@@ -29,7 +28,7 @@ def count_tiles(block: Block, width: int) -> int:
 
 def count_shares(block: Block, warps: int, pieces: int, share_bytes: int, scratch_bytes: int) -> int:
     """Into how many shares of `warps` warps to cut `pieces`, when each share keeps sums of its own."""
-    return max(min(-(-_resident_warps(block.device) // warps), pieces, scratch_bytes // 2 // share_bytes), 1)
+    return max(min(-(-resident_warps(block.device) // warps), pieces, scratch_bytes // 2 // share_bytes), 1)
 
 
 def even_batch(count: int, most: int) -> int:
@@ -43,10 +42,3 @@ def upload(table: np.ndarray, block: Block) -> Tensor:
 
 def address_of(alarm: Tensor | None) -> int:
     return 0 if alarm is None else alarm.data_ptr()
-
-
-@cache
-def _resident_warps(device: torch.device) -> int:
-    if device.type == "cpu":  # the interpreter
-        return 8
-    return 64 * torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,6 +1,5 @@
 """Grids and block sizes for the Triton stages."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -8,14 +7,13 @@ import triton.language as tl
 
 from dimkrum.ops.topk.job import Context, Job, Output
 from dimkrum.ops.topk.plan import Plan
-from dimkrum.ops.triton.addressing import STORED_TYPES, run_kernel
+from dimkrum.ops.triton.addressing import STORED_TYPES, resident_warps, run_kernel
 from dimkrum.ops.triton.topk.scanning import scan_one_sided, scan_two_sided
 from dimkrum.ops.triton.topk.selection import bracket_pairs, sample_strata, select_pairs
 
 Words = tuple[int, ...]
 FEW_KEYS = 2048  # pairs with no more get one warp, so that many run at once
 SAMPLE_BLOCK, RANGE_COLUMNS = 256, 16384
-PROGRAMS_PER_MULTIPROCESSOR = 64
 
 
 def sample(block: Words, words: Words, context: Context) -> None:
@@ -47,7 +45,7 @@ def scan(block: Words, words: Words, context: Context) -> None:
     groups = -(-(n - job.split) // size)
     tiles = -(-job.split // size) * groups if job.split else groups * (groups + 1) // 2
     # The interpreter's time goes by operations, not by their width.
-    lanes, programs = (1024, 2) if device is None else (32, _programs(device))
+    lanes, programs = (1024, 2) if device is None else (32, resident_warps(torch.device("cuda", device)))
     per_lane = 2 if plan.wide else 4
     grid = tiles, min(-(-programs // tiles), -(-(stop - start) // (per_lane * lanes)))
     run_kernel(scan_one_sided, grid, 1, device, (*values, plan.k), (*types, size, one_tile, per_lane, lanes))
@@ -70,8 +68,3 @@ def _unpack(words: Words) -> tuple[Job, Plan]:
 
 def _key_type(plan: Plan) -> tl.dtype:
     return tl.int64 if plan.wide else tl.int32
-
-
-@cache
-def _programs(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count * PROGRAMS_PER_MULTIPROCESSOR
