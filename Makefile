@@ -42,8 +42,9 @@ sanitize-cuda: .venv/package .venv/tools
 		$(BIN)/python -m pytest -q tests/ops/test_topk.py -k cuda || exit; done
 
 # A quick rebuild in place, for one GPU architecture, while working on a kernel.
-native:
-	mkdir -p build; flock build/lock sh -c 'test -f build/native/build.ninja || $(CONFIGURE) -DCMAKE_CUDA_ARCHITECTURES=90 -B build/native; $(BIN)/cmake --build build/native -j2 --target $(TARGET)'
+native: .venv/tools
+	test -f build/native/build.ninja || $(CONFIGURE) -DCMAKE_CUDA_ARCHITECTURES=90 -B build/native
+	$(BIN)/cmake --build build/native --target $(TARGET)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
