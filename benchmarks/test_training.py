@@ -27,7 +27,7 @@ SPEEDUPS = {
 # The plain loop gets TF32 on a GPU, since cuDNN uses it by default.
 PLAIN_PRECISION = {"cpu": "float32", "cuda": "tf32"}
 PLAIN_STEPS = {"cpu": 20, "cuda": 100}
-PRECISIONS = {"cpu": ["float32"], "cuda": ["float32", "tf32", "bfloat16"]}
+PRECISIONS = {"cpu": ["float32", "bfloat16"], "cuda": ["float32", "tf32", "bfloat16"]}
 # Adam's first steps follow the gradient's sign, which rounding flips wherever the gradient is near zero.
 TOLERANCE = {"float32": 1e-3, "tf32": 0.3, "bfloat16": 0.5}
 

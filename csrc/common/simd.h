@@ -10,6 +10,19 @@
 
 #include "common/block.h"
 
+#define DIMKRUM_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace dimkrum {
+
+// Calls visit(0), ..., visit(Count - 1), unrolled, so that arrays of vectors stay in registers.
+template <int Count, class Visit>
+DIMKRUM_INLINE void unrolled(Visit visit) {
+#pragma GCC unroll 32
+  for (int i = 0; i < Count; ++i) visit(i);
+}
+
+}  // namespace dimkrum
+
 namespace dimkrum::simd {
 
 #if defined(__AVX512F__)
@@ -138,6 +151,26 @@ DIMKRUM_INLINE uint32_t greater_bits(V a, V b) {
   return bits;
 #endif
 }
+
+// Bit i is set unless lane i of the floating-point vector `a` is less than that of `b`; so it is for NaN.
+template <class V>
+DIMKRUM_INLINE uint32_t not_less_bits(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(a[0]) == 8) return _mm512_cmp_pd_mask(a, b, _CMP_NLT_UQ);
+  else return _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ);
+#else
+  return greater_bits((a < b) + 1, decltype(a < b){});
+#endif
+}
+
+#if defined(__AVX512F__)
+// Lane i is lane index[i], modulo their number, of the floating-point vectors `a` and `b` laid end to end.
+template <class V, class Index>
+DIMKRUM_INLINE V pick(V a, V b, Index index) {
+  if constexpr (sizeof(a[0]) == 8) return _mm512_permutex2var_pd(a, __m512i(index), b);
+  else return _mm512_permutex2var_ps(a, __m512i(index), b);
+}
+#endif
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
 // For each mask of kLanes<T> bits, the 32-bit words of its lanes in order, one to a byte.

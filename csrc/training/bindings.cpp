@@ -11,6 +11,7 @@ PYBIND11_MODULE(training, module) {
   using namespace dimkrum::training;
   using dimkrum::ReleaseGil;
 
+  module.def("offers_bfloat16", &offers_bfloat16);
   module.def("train", &train, ReleaseGil());
   module.def("evaluate", &evaluate, ReleaseGil());
   module.def("tune_rows", &tune_rows, ReleaseGil());

@@ -13,6 +13,7 @@ struct Model {
   int64_t num_weights;
   Encoder encoder;
   int64_t is_float64;
+  int64_t in_bfloat16;  // for the convolutions' forward products; only if offers_bfloat16()
   int64_t vocab_size, embedding_dim;
   int64_t width;   // filters for each window, or the size of a recurrent state
   int64_t hidden;  // 0 for a head with no hidden layer
@@ -49,6 +50,9 @@ struct TunedRows {
   int64_t count, keep_norm;
   void* values;  // (count, embedding_dim), written
 };
+
+// Whether this module, on this processor, multiplies faster in bfloat16 than in float32.
+bool offers_bfloat16();
 
 // One round. Writes the client's update and advances its moments.
 void train(Model model, Examples examples, AdamTables tables, Client client, double dropout, double penalty);

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from dimkrum.ops.native import cpu_kernels
 from dimkrum.simulation.models import PAD
 from dimkrum.simulation.training import EMPTY, Constraints, TrainingSettings, make_trainer
 from tests.backends import backend_fixture
@@ -50,6 +51,24 @@ def test_every_simd_level_on_sizes_beyond_one_tile(name, precision, backend):
     width = {"filters": 70} if name == "textcnn" else {"state_size": 70}
     trainer = fast_trainer(small_model(name, embedding_dim=330, **width), "cpu", precision, clients=1)
     assert_trains_like_plain(trainer, short_rounds(clients=1, steps=2, batch=80))
+
+
+@pytest.mark.parametrize("embedding_dim", [7, 49, 660])
+def test_bfloat16_rounds_the_operands_of_the_convolutions_and_nothing_else(embedding_dim, backend):
+    model, tokens = (
+        small_model("textcnn", embedding_dim=embedding_dim, filters=70),
+        random_batches(0)[0][0, 0],
+    )
+    rough, exact = (fast_trainer(model, "cpu", precision) for precision in ("bfloat16", "float32"))
+    weights, rounded = exact.initial_weights(), exact.initial_weights()
+    if cpu_kernels("training").offers_bfloat16():
+        for name, tensor in exact.layout.views(rounded).items():
+            if tensor.ndim == 3 or name == exact.embedding_name:
+                tensor.copy_(tensor.bfloat16())
+        assert not torch.equal(rough.logits(weights, tokens), exact.logits(weights, tokens))
+    assert_close(rough.logits(weights, tokens), exact.logits(rounded, tokens), 1e-5)
+    found, expected = (t.train(weights, *random_batches(1), round_index=0) for t in (rough, exact))
+    assert (found - expected).norm() < 0.3 * expected.norm()
 
 
 @each_model

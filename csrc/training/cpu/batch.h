@@ -14,6 +14,7 @@ struct Batch {
   std::vector<int32_t> tokens;   // by slot; slot 0 is always kPad, whose embedding is zero
   std::vector<int32_t> slots;    // (size, padded_length): the texts, with slots in place of tokens
   std::vector<int32_t> lengths;  // up to and including each text's last token that is not kPad
+  std::vector<int32_t> slots_from;  // by position: only this many first slots occur there or later
   int64_t padded_length = 0;
   const int64_t* labels = nullptr;
 
@@ -35,22 +36,32 @@ class BatchReader {
     for (int32_t token : batch_.tokens) slot_of_token_[token] = 0;
     batch_.tokens.assign(1, kPad);
     batch_.slots.assign(size * length, 0);
-    batch_.lengths.assign(size, 0);
+    batch_.lengths.resize(size);
+    batch_.slots_from.assign(length, 1);
     batch_.padded_length = length;
     batch_.labels = examples_.labels ? examples_.labels + first : nullptr;
 
+    const int32_t* texts = examples_.tokens + first * length;
+    int64_t longest = 0;
     for (int64_t example = 0; example < size; ++example) {
-      const int32_t* text = examples_.tokens + (first + example) * length;
-      for (int64_t position = 0; position < length; ++position) {
-        if (text[position] == kPad) continue;
-        int32_t& slot = slot_of_token_[text[position]];
+      int32_t end = 0;
+      for (int32_t position = 0; position < length; ++position)
+        end = max_of(end, texts[example * length + position] == kPad ? 0 : position + 1);
+      batch_.lengths[example] = end;
+      longest = max_of<int64_t>(longest, end);
+    }
+    // Slots are numbered from the last position back, which is what makes slots_from a prefix.
+    for (int64_t position = longest - 1; position >= 0; --position) {
+      for (int64_t at = position; at < size * length; at += length) {
+        if (texts[at] == kPad) continue;
+        int32_t& slot = slot_of_token_[texts[at]];
         if (slot == 0) {
           slot = batch_.num_slots();
-          batch_.tokens.push_back(text[position]);
+          batch_.tokens.push_back(texts[at]);
         }
-        batch_.slots[example * length + position] = slot;
-        batch_.lengths[example] = position + 1;
+        batch_.slots[at] = slot;
       }
+      batch_.slots_from[position] = batch_.num_slots();
     }
     return batch_;
   }

@@ -13,6 +13,50 @@
 
 namespace dimkrum::training {
 
+// Applies a panel of filter taps to a batch's embedded tokens, in bfloat16 if the model asks for that.
+template <class T>
+class Projector {
+ public:
+  static constexpr int64_t kPanelFilters = kTileVectors * kLanes<T>;
+
+  explicit Projector(const Model& model)
+      : responses(0, kPanelFilters),
+        in_pairs_(model.in_bfloat16),
+        token_pairs_(0, ceil_div<int64_t>(model.embedding_dim, 2)),
+        tap_pairs_(0, token_pairs_.columns),
+        panel_(in_pairs_ ? token_pairs_.columns : model.embedding_dim, kPanelFilters) {}
+
+  Matrix<T> responses;  // by tap, then slot
+
+  void set_tokens(const View<T>& embedded) {
+    tokens_ = embedded;
+    if constexpr (kHasPairs<T>) {
+      if (!in_pairs_) return;
+      round_to_pairs(embedded, token_pairs_);
+      tokens_ = token_pairs_;
+    }
+  }
+
+  // Fills the responses of the first `num_slots` tokens to one tap of each filter.
+  void project(const View<T>& taps, int64_t tap, int64_t num_slots) {
+    const View<T> out{responses[tap * tokens_.rows], num_slots, taps.rows, responses.stride};
+    if constexpr (kHasPairs<T>) {
+      if (in_pairs_) {
+        round_to_pairs(taps, tap_pairs_);
+        transpose(tap_pairs_, panel_);
+        return multiply<false, true>(tokens_, panel_, out);
+      }
+    }
+    transpose(taps, panel_);
+    multiply(tokens_, panel_, out);
+  }
+
+ private:
+  bool in_pairs_;
+  View<T> tokens_;
+  Matrix<T> token_pairs_, tap_pairs_, panel_;
+};
+
 // The filters of one window size. Their features start at `first_feature`.
 template <class T>
 class Convolution {
@@ -23,20 +67,20 @@ class Convolution {
         first_feature_(first_feature),
         weight_(flat, filters_, model.embedding_dim, taps),
         bias_(flat, filters_),
-        panel_(model.embedding_dim, kPanelFilters),
         winners_(0, filters_),
         gradient_(taps, model.embedding_dim) {}
 
-  // `responses` is scratch, kPanelFilters wide.
-  void forward(const Batch& batch, const View<T>& embedded, Matrix<T>& responses, const View<T>& features) {
+  void forward(const Batch& batch, Projector<T>& projector, const View<T>& features) {
     const View<T>& weights = weight_.values();
     winners_.set_rows(batch.size());
-    responses.set_rows(taps_ * embedded.rows);
+    Matrix<T>& responses = projector.responses;
+    responses.set_rows(taps_ * batch.num_slots());
     for_each_panel<kTileVectors>(winners_, [&](int64_t first, auto vectors) {
       const int64_t count = min_of(kPanelFilters, filters_ - first);
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        transpose(View<T>{weights[first * taps_ + tap], count, weights.columns, taps_ * weights.stride}, panel_);
-        multiply(embedded, panel_, View<T>{responses[tap * embedded.rows], embedded.rows, count, responses.stride});
+        // No window starts before its text, so a tap never meets the tokens of earlier positions.
+        const View<T> taps{weights[first * taps_ + tap], count, weights.columns, taps_ * weights.stride};
+        projector.project(taps, tap, batch.slots_from[tap]);
       }
       for (int64_t example = 0; example < batch.size(); ++example) {
         pool<decltype(vectors)::value>(batch, example, responses, first, count, features[example] + first_feature_);
@@ -76,9 +120,8 @@ class Convolution {
     bias_.write_back();
   }
 
-  static constexpr int64_t kPanelFilters = kTileVectors * kLanes<T>;
-
  private:
+  static constexpr int64_t kPanelFilters = Projector<T>::kPanelFilters;
   // The weights and their gradient both stay in registers.
   static constexpr int kBackwardVectors = simd::kBytes == 64 ? 10 : 6;
 
@@ -141,7 +184,7 @@ class Convolution {
   int64_t taps_, filters_, first_feature_;
   Parameter<T> weight_;
   Bias<T> bias_;
-  Matrix<T> panel_, winners_, gradient_;  // winners_ holds positions, as T so that they share lanes with responses
+  Matrix<T> winners_, gradient_;  // winners_ holds positions, as T so that they share lanes with responses
   std::vector<Window> windows_;
   std::vector<Input> inputs_;
 };
@@ -150,7 +193,7 @@ template <class T>
 class ConvolutionEncoder {
  public:
   ConvolutionEncoder(Coordinates<T>& flat, const Model& model)
-      : num_features(model.width * model.num_windows), responses_(0, Convolution<T>::kPanelFilters) {
+      : num_features(model.width * model.num_windows), projector_(model) {
     for (int64_t i = 0; i < model.num_windows; ++i)
       layers_.emplace_back(flat, model, model.windows[i], i * model.width);
   }
@@ -159,7 +202,8 @@ class ConvolutionEncoder {
 
   void forward(const Batch& batch, const View<T>& embedded, const View<T>& features) {
     features_ = features;
-    for (auto& layer : layers_) layer.forward(batch, embedded, responses_, features);
+    projector_.set_tokens(embedded);
+    for (auto& layer : layers_) layer.forward(batch, projector_, features);
   }
 
   void backward(const Adam<T>* adam, const Batch& batch, const View<T>& embedded, const View<T>& feature_gradient,
@@ -174,7 +218,7 @@ class ConvolutionEncoder {
 
  private:
   std::vector<Convolution<T>> layers_;
-  Matrix<T> responses_;
+  Projector<T> projector_;
   View<T> features_;
 };
 

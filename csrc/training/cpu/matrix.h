@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "training/cpu/bfloat16.h"
 #include "training/cpu/vector_math.h"
 
 namespace dimkrum::training {
@@ -62,7 +63,7 @@ DIMKRUM_INLINE void for_each_panel(const View<T>& matrix, Visit visit) {
   }
 }
 
-template <int Rows, int Vectors, bool TransposeA, class T>
+template <int Rows, int Vectors, bool TransposeA, bool InPairs, class T>
 __attribute__((noinline)) void multiply_tile(const T* a, int64_t a_stride, const T* b, int64_t b_stride, int64_t depth,
                                              const T* start, int64_t start_stride, T* out, int64_t out_stride) {
   Vec<T> sums[Rows][Vectors];
@@ -74,8 +75,11 @@ __attribute__((noinline)) void multiply_tile(const T* a, int64_t a_stride, const
     Vec<T> right[Vectors];
     unrolled<Vectors>([&](int j) DIMKRUM_INLINE_LAMBDA { right[j] = load(b + j * kLanes<T>); });
     unrolled<Rows>([&](int i) DIMKRUM_INLINE_LAMBDA {
-      const T left = a[TransposeA ? i : i * a_stride];
-      unrolled<Vectors>([&](int j) DIMKRUM_INLINE_LAMBDA { sums[i][j] += left * right[j]; });
+      const Vec<T> left = broadcast(a[TransposeA ? i : i * a_stride]);
+      unrolled<Vectors>([&](int j) DIMKRUM_INLINE_LAMBDA {
+        if constexpr (InPairs) sums[i][j] = add_pair_products(sums[i][j], left, right[j]);
+        else sums[i][j] += left * right[j];
+      });
     });
   }
   unrolled<Rows * Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
@@ -84,7 +88,8 @@ __attribute__((noinline)) void multiply_tile(const T* a, int64_t a_stride, const
 }
 
 // out = start + a b, or start + transpose(a) b. `start` may be empty, `out` itself, or one row with stride 0.
-template <bool TransposeA = false, class T>
+// With InPairs, `a` and the transpose of `b` come from round_to_pairs().
+template <bool TransposeA = false, bool InPairs = false, class T>
 void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> start = {}) {
   const int64_t depth = TransposeA ? a.rows : a.columns;
   int64_t k = 0;
@@ -93,7 +98,7 @@ void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> st
     for_each_panel<kTileVectors>(out, [&](int64_t column, auto vectors) {
       for (int64_t row = 0; row < out.rows; row += kTileRows) {
         with_constant<kTileRows>(out.rows - row, [&](auto rows) {
-          multiply_tile<decltype(rows)::value, decltype(vectors)::value, TransposeA, T>(
+          multiply_tile<decltype(rows)::value, decltype(vectors)::value, TransposeA, InPairs, T>(
               TransposeA ? a[k] + row : a[row] + k, a.stride, b[k] + column, b.stride, block,
               start.data ? start[row] + column : nullptr, start.stride, out[row] + column, out.stride);
         });
@@ -102,6 +107,18 @@ void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> st
     start = out;
     k += block;
   } while (k < depth);
+}
+
+// Rounds to bfloat16, which halves the columns.
+template <class T>
+void round_to_pairs(const View<T>& from, Matrix<T>& to) {
+  to.set_rows(from.rows);
+  for (int64_t row = 0; row < from.rows; ++row) {
+    for (int64_t column = 0; column < from.columns; column += 2 * kLanes<T>) {
+      const Vec<T> second = column + kLanes<T> < from.columns ? load(from[row] + column + kLanes<T>) : Vec<T>{};
+      store(to[row] + column / 2, round_to_pairs(load(from[row] + column), second));
+    }
+  }
 }
 
 template <class T>

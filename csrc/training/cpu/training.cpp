@@ -194,6 +194,8 @@ void dispatch(const Model& model, Run run) {
 
 }  // namespace
 
+bool offers_bfloat16() { return has_fast_bfloat16(); }
+
 void train(Model model, Examples examples, AdamTables tables, Client client, double dropout, double penalty) {
   dispatch(model, [&](auto tag) {
     train_with<typename decltype(tag)::type>(model, examples, tables, client, dropout, penalty);

@@ -6,8 +6,6 @@
 
 #include "common/simd.h"
 
-#define DIMKRUM_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace dimkrum::training {
 
 using simd::kLanes;
@@ -27,13 +25,6 @@ DIMKRUM_INLINE void store(T* to, Vec<T> vector) {
 template <class T>
 DIMKRUM_INLINE Vec<T> broadcast(T value) {
   return value - Vec<T>{};
-}
-
-// Calls visit(0), ..., visit(Count - 1), unrolled, so that arrays of vectors stay in registers.
-template <int Count, class Visit>
-DIMKRUM_INLINE void unrolled(Visit visit) {
-#pragma GCC unroll 32
-  for (int i = 0; i < Count; ++i) visit(i);
 }
 
 // Calls visit(integral_constant<count>) for a run-time count in [1, Max].

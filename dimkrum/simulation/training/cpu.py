@@ -25,7 +25,7 @@ def fast_trainer_type(model: nn.Module, settings: TrainingSettings) -> type[Trai
 
 
 class CpuTrainer(Trainer):
-    """Computes in float64 or float32, never lower. The result does not depend on the number of threads."""
+    """The result does not depend on the number of threads."""
 
     name = "cpu"
     model: TextCNN | BiRNN
@@ -100,6 +100,7 @@ class CpuTrainer(Trainer):
             len(weights),
             _ENCODERS.index(type(model)),
             weights.dtype == torch.float64,
+            self.settings.precision == "bfloat16" and cpu_kernels("training").offers_bfloat16(),
             *model.embedding.weight.shape,
             width,
             model.hidden,
