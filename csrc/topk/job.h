@@ -111,7 +111,8 @@ template <class Work, class Kth>
 DIMKRUM_INLINE void set_bracket(const Job& job, KeyOf<Work> largest, Kth kth, Record<Work>* record) {
   constexpr KeyOf<Work> kInfinity = Format<Work>::kInfinity;
   const KeyOf<Work> low = job.low_rank <= job.num_groups ? kth(job.low_rank) : 0;
-  const KeyOf<Work> high = job.two_sided() ? kth(job.high_rank) : kInfinity;
+  // Where every gap counts, none has to be ranked.
+  const KeyOf<Work> high = !job.two_sided() ? kInfinity : job.k == job.d ? low : kth(job.high_rank);
   if (!record) return;
   record->low = low;
   record->high = high;

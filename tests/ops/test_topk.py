@@ -44,7 +44,8 @@ def sorted_distances(x, k):
         gaps = (x[i] - x[j]).abs().numpy()
         gaps.sort()
         largest = gaps[-k:].astype("float64")
-        expected[i, j] = expected[j, i] = math.fsum(largest / k) if math.isfinite(largest[-1]) else math.inf
+        mean = math.fsum(largest) / k if largest[-1] < 1 else math.fsum(largest / k)  # no under- or overflow
+        expected[i, j] = expected[j, i] = mean if math.isfinite(largest[-1]) else math.inf
     return expected
 
 
@@ -78,7 +79,7 @@ def test_dtypes_on_unaligned_rows(backend, dtype, rho):
     check(backend, x, int(rho * d), Matrix.from_stacked(x))
 
 
-@pytest.mark.parametrize("n", [1, 2, 4, 10, 11, 17, 35])
+@pytest.mark.parametrize("n", [1, 2, 4, 10, 11, 17, 23, 24, 35])
 @pytest.mark.parametrize("k", [7, 900])
 def test_client_counts(backend, n, k):
     if backend.interpreted and (n, k) not in [(1, 7), (2, 900), (11, 7)]:
@@ -129,6 +130,28 @@ def test_a_non_finite_client_is_infinitely_far(backend, value, everywhere, k, fa
     x[:2, slice(None) if everywhere else -1] = value  # two of them, since inf - inf is NaN
     distances = check(backend, x, k)
     assert distances.isinf().sum() == 10
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("n", [3, 26])
+@pytest.mark.parametrize("kind", ["offset", "subnormal", "scales", "twins", "lone-nan"])
+def test_skipping_harmless_columns_loses_no_gap(backend, kind, n, dtype, fallbacks):
+    """Gaps that are as coarse as the rounding of a client's reach, and limits that differ between pairs."""
+    if backend.interpreted:
+        pytest.skip("only the CPU scan skips columns")
+    x, limits = make_updates("gaussian", n, 50_021, dtype), torch.finfo(dtype)
+    if kind == "offset":  # whole weights: a gap is a few units in the last place
+        x = 1 + x * limits.eps * torch.linspace(1, 3, n, dtype=dtype)[:, None]
+    elif kind == "subnormal":
+        x = (2 * x).round() * limits.eps * limits.smallest_normal
+    elif kind == "scales":
+        x *= torch.logspace(-20, 20, n, dtype=dtype)[:, None]
+    elif kind == "twins":
+        x[-1] = x[0] + 1e-3 * x[-1]
+    else:
+        x[0, 1000], x[1, 30_000] = math.nan, math.nan
+    check(backend, x, 20)
     assert not fallbacks
 
 

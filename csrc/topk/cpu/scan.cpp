@@ -1,237 +1,203 @@
 // The one pass over the updates.
 //
-// A task is a tile of clients over a range of columns. It widens a step of columns from each client into an
-// aligned buffer that stays in L1, prefetches a later step, and compares every pair within the buffer.
-// Counts and candidates gather in the task, and join the shared records by atomic addition.
-#include <algorithm>
+// A task is a tile of clients over a range of columns, taken a step at a time through three sieves:
+//
+//   screen   drops the columns that matter to no pair, and packs the others together (one-sided only);
+//   compare  stages, for each pair, the gaps that reach its bracket;
+//   drain    counts, sums and stores a pair's staged gaps, once they fill many vectors (tally.h).
 #include <atomic>
 #include <memory>
-#include <utility>
 
-#include "topk/cpu/lanes.h"
+#include "topk/cpu/screen.h"
+#include "topk/cpu/tally.h"
 
 namespace dimkrum::topk {
 namespace {
 
-constexpr int kTileSize = 16;
+constexpr int kMaxPairs = kTileSize * kTileSize;
 constexpr int kLineBytes = 64, kPrefetchBytes = 1024;
 // With several tiles, a range of columns is read again by each, so it should fit in L3.
 constexpr int64_t kRangeBytes = 8 << 20, kMinRangeColumns = 8192;
 
-template <class T>
-T add_atomically(T& total, T amount) { return amount ? __atomic_fetch_add(&total, amount, __ATOMIC_RELAXED) : 0; }
-inline int64_t read_atomically(const int64_t& word) { return __atomic_load_n(&word, __ATOMIC_RELAXED); }
-
 template <class Work, bool kTwoSided>
 class TileScan : KeyLanes<Work> {
   using L = KeyLanes<Work>;
-  using typename L::F, typename L::Key, typename L::Keys;
-  using L::kLanes;
+  using typename L::Key, typename L::Keys;
+  using L::kLanes, L::kStep, L::kStepVectors;
   using Values = simd::Vec<Work>;
+  using Tally = PairTally<Work, kTwoSided>;
 
-  // One-sided, a client's step stays in registers. Two-sided, it is long enough to hide the reductions.
-  static constexpr int kVectors = kTwoSided ? 2048 / simd::kBytes : simd::kBytes == 64 ? 4 : 8;
-  static constexpr int kStep = kVectors * kLanes, kMaxPairs = kTileSize * kTileSize;
-  static constexpr int kSifted = kTwoSided ? kStep : 512 / sizeof(Key);  // keys sifted at a time
-  static constexpr int kPublished = 1024 / sizeof(Key);  // candidates for each atomic, which takes 100 ns across cores
-  static_assert(kVectors <= SumAbove<Work>::kMaxVectors);
-
-  struct PairState {
-    int a, b;  // rows of the buffer
-    int num_staged, num_found;
-    int64_t index;
-    Record<Work> own;
-    Key staged[kTwoSided ? 1 : kSifted];  // bits of differences, yet to be sifted
-    Key found[kPublished + kSifted + kLanes];
-  };
+  static constexpr int kMostPacked = kStep / 2;  // a step that keeps more columns is compared where it lies
 
  public:
   template <class Stored>
   void run(const Block& block, const Job& job, Tile tile, int64_t first, int64_t last) {
     begin(job, tile);
     block.for_each_run(first, last, [&](int64_t segment, int64_t offset, int64_t, int64_t count) {
-      const Stored* rows[2 * kTileSize];
-      for (int row = 0; row < num_rows_; ++row) rows[row] = block.values<Stored>(segment, client_of(tile, row)) + offset;
-      constexpr int kStepBytes = kStep * sizeof(Stored);
-      num_lines_ = 0;
-      for (int row = 0; row < num_rows_; ++row)
-        for (int byte = 0; byte < kStepBytes; byte += kLineBytes)
-          lines_[num_lines_++] = reinterpret_cast<uintptr_t>(rows[row]) + max_of(kPrefetchBytes, kStepBytes) + byte;
-      for (int64_t at = 0; at < count; at += kStep) {
-        load_step(rows, at, count - at);
-        if constexpr (kTwoSided) sum_step(job, at * sizeof(Stored), kStep - min_of<int64_t>(kStep, count - at));
-        else filter_step(job, tile, at * sizeof(Stored));
-      }
+      const Stored* rows[kMaxRows];
+      for (int row = 0; row < num_rows_; ++row) rows[row] = block.values<Stored>(segment, client_of(row)) + offset;
+      int64_t at = 0;
+      for (; at + kStep <= count; at += kStep)
+        take_step(
+            job, [&](int row, int v) DIMKRUM_INLINE_LAMBDA { return simd::load<Work>(rows[row] + at + v * kLanes); },
+            [&rows, at](int row, int half, int steps) DIMKRUM_INLINE_LAMBDA { prefetch(rows[row] + at, half, steps); });
+      if (at < count) take_short_step(job, rows, at, count);
     });
-    for (int number = 0; number < num_pairs_; ++number) end(job, number);
+    if (num_packed_) {
+      for (int row = 0; row < num_rows_; ++row) std::fill(packed_[row] + num_packed_, packed_[row] + kStep, 0);
+      compare(job, packed_, [](int) {});
+    }
+    for (int number = 0; number < num_pairs_; ++number) {
+      if (num_staged_[number]) drain(job, number);
+      tallies_[number].end(job);
+    }
   }
 
  private:
-  static int client_of(Tile tile, int row) {
-    return row < tile.num_rows ? tile.first_row + row : tile.first_partner + row - tile.num_rows;
+  // Rows take a group's clients from its two ends in turn. A constant stride from row to row would set off the
+  // processor's own prefetcher, which at some strides made the scan take 1.7x as long.
+  int client_of(int row) const {
+    const auto zigzag = [](int place, int count) { return place % 2 ? count - 1 - place / 2 : place / 2; };
+    return row < tile_.num_rows ? tile_.first_row + zigzag(row, tile_.num_rows)
+                                : tile_.first_partner + zigzag(row - tile_.num_rows, tile_.num_partners);
   }
-  static int first_partner_row(Tile tile, int a) { return tile.diagonal() ? a + 1 : tile.num_rows; }
+  int first_partner_row(int a) const { return tile_.diagonal() ? a + 1 : tile_.num_rows; }
 
   void begin(const Job& job, Tile tile) {
+    tile_ = tile;
     num_rows_ = tile.num_rows + (tile.diagonal() ? 0 : tile.num_partners);
-    num_pairs_ = 0;
-    memset(hit_lanes_, 0, sizeof hit_lanes_);
+    num_pairs_ = num_packed_ = 0;
+    Reaches<Work> reaches(num_rows_);
     for (int a = 0; a < tile.num_rows; ++a)
-      for (int b = first_partner_row(tile, a); b < num_rows_; ++b, ++num_pairs_) {
-        PairState& pair = pairs_[num_pairs_];
-        pair.a = a, pair.b = b, pair.num_staged = pair.num_found = 0;
-        pair.index = job.pair_index(client_of(tile, a), client_of(tile, b));
-        const Record<Work>& record = job.record<Work>(pair.index);
-        pair.own.low = record.low, pair.own.high = record.high, pair.own.largest = record.largest;
-        pair.own.above = pair.own.at_high = pair.own.at_low = 0;
-        pair.own.nonfinite = read_atomically(record.nonfinite);
-        if (kTwoSided) pair.own.sum = {};
-        const bool counts_ties = record.low > 0 && read_atomically(record.at_low) < job.k;
-        limits_[num_pairs_] = pair.own.nonfinite ? F::kMagnitude : record.low - counts_ties;
+      for (int b = first_partner_row(a); b < num_rows_; ++b, ++num_pairs_) {
+        const int i = client_of(a), j = client_of(b);
+        limits_[num_pairs_] = tallies_[num_pairs_].begin(job, job.pair_index(min_of(i, j), max_of(i, j)));
+        num_staged_[num_pairs_] = 0;
+        reaches.set_limit(a, b, limits_[num_pairs_]);
       }
+    reaches.share_out(reaches_);
   }
 
-  void end(const Job& job, int number) {
-    PairState& pair = pairs_[number];
-    Record<Work>& record = job.record<Work>(pair.index);
-    if constexpr (!kTwoSided)
-      if (pair.num_staged) drain(job, number);
-    publish(job, pair);
-    if (pair.own.nonfinite) __atomic_store_n(&record.nonfinite, 1, __ATOMIC_RELAXED);
-    if (!kTwoSided) return;
-    add_atomically(record.above, pair.own.above);
-    add_atomically(record.at_high, pair.own.at_high);
-    add_atomically(record.at_low, pair.own.at_low);
-    for (int i = 0; i < F::kLimbs; ++i) add_atomically(record.sum.limbs[i], pair.own.sum.limbs[i]);
-  }
-
+  // Asks for half of a row's later step. Memory is busy only while requests keep coming, so they are spread over
+  // all of a step's work.
   template <class Stored>
-  DIMKRUM_INLINE void load_step(const Stored* const* rows, int64_t at, int64_t available) {
-    for (int row = 0, num_rows = num_rows_; row < num_rows; ++row) {
-      const Stored* from = rows[row] + at;
-      if (__builtin_expect(available >= kStep, 1)) {
-        for (int v = 0; v < kVectors; ++v) step_[row][v] = simd::load<Work>(from + v * kLanes);
-      } else {
-        for (int v = 0; v < kVectors; ++v)
-          step_[row][v] = v * kLanes < available ? simd::load_first<Work>(from + v * kLanes, available - v * kLanes) : Values{};
+  DIMKRUM_INLINE static void prefetch(const Stored* step, int half, int further_steps) {
+    constexpr int kBytes = kStep * sizeof(Stored), kLines = ceil_div(kBytes, kLineBytes);
+    const uintptr_t start = reinterpret_cast<uintptr_t>(step) + kPrefetchBytes + further_steps * kBytes;
+    for (int line = half * kLines / 2; line < (half + 1) * kLines / 2; ++line)
+      __builtin_prefetch(reinterpret_cast<const void*>(start + line * kLineBytes));
+  }
+
+  // Zeros fill the step, and their gaps pass no limit.
+  template <class Stored>
+  __attribute__((noinline)) void take_short_step(const Job& job, const Stored* const* rows, int64_t at, int64_t count) {
+    const auto load = [&](int row, int v) {
+      const int64_t column = at + v * kLanes;
+      return column < count ? simd::load_first<Work>(rows[row] + column, count - column) : Values{};
+    };
+    take_step(job, load, [](int, int, int) {});
+  }
+
+  // load(row, v) gives the v-th vector of a row's step.
+  template <class Load, class Prefetch>
+  DIMKRUM_INLINE void take_step(const Job& job, Load load, Prefetch prefetch) {
+    const auto load_rows = [&](int first, int last) DIMKRUM_INLINE_LAMBDA {
+      Overlap<Work> overlap;
+      for (int row = first; row < last; ++row) {
+        const Work reach = reaches_[row];
+        prefetch(row, 0, 0);
+        unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
+          const Values values = load(row, v);
+          *reinterpret_cast<Values*>(step_[row] + v * kLanes) = values;
+          overlap.add(v, values, reach);
+        });
       }
+      return overlap;
+    };
+    const Overlap<Work> own = load_rows(0, tile_.num_rows);
+    uint64_t kept = own.may_lie_above(own);
+    if (!tile_.diagonal()) {
+      const Overlap<Work> partners = load_rows(tile_.num_rows, num_rows_);
+      kept = own.may_lie_above(partners) | partners.may_lie_above(own);
     }
-  }
 
-  // Non-temporal, and spread among the pairs: in one burst, or with any other hint, the scan took 1.3x as long.
-  DIMKRUM_INLINE void prefetch(int line, int64_t offset) const {
-    __builtin_prefetch(reinterpret_cast<const void*>(lines_[line] + offset), 0, 0);
-  }
-
-  // One-sided. A lane with a gap past its pair's limit is staged whole, to be sifted later with many others.
-  DIMKRUM_INLINE void filter_step(const Job& job, Tile tile, int64_t offset) {
-    const int num_rows = num_rows_, num_lines = num_lines_;
-    int number = 0;
-    for (int a = 0; a < tile.num_rows; ++a) {
-      Values own[kVectors];
-      for (int v = 0; v < kVectors; ++v) own[v] = step_[a][v];
-      for (int b = first_partner_row(tile, a); b < num_rows; ++b, ++number) {
-        if (number < num_lines) prefetch(number, offset);
-        Keys most = L::gaps(own[0], step_[b][0]);
-        for (int v = 1; v < kVectors; ++v) most = max_of(most, L::gaps(own[v], step_[b][v]));
-        hit_lanes_[number] = simd::greater_bits(most, L::all(limits_[number]));
-      }
-    }
-    for (int line = number; line < num_lines; ++line) prefetch(line, offset);
-    for (int first = 0; first < number; first += 64) {
-      using Masks = simd::Vec<int32_t>;
-      uint64_t hits = 0;
-      for (int at = 0; at < 64; at += simd::kLanes<int32_t>)
-        hits |= uint64_t(simd::greater_bits(simd::load_bytes<Masks>(hit_lanes_ + first + at), Masks{})) << at;
-      for (; hits; hits &= hits - 1) stage_lanes(job, first + __builtin_ctzll(hits));
-    }
-  }
-
-  DIMKRUM_INLINE void stage_lanes(const Job& job, int number) {
-    PairState& pair = pairs_[number];
-    const Work *a = reinterpret_cast<const Work*>(step_[pair.a]), *b = reinterpret_cast<const Work*>(step_[pair.b]);
-    uint32_t lanes = hit_lanes_[number];
-    do {
-      const int lane = __builtin_ctz(lanes), at = pair.num_staged;
-      Work differences[kVectors];
-      for (int v = 0; v < kVectors; ++v) differences[v] = a[v * kLanes + lane] - b[v * kLanes + lane];
-      memcpy(pair.staged + at, differences, sizeof differences);
-      if ((pair.num_staged = at + kVectors) == kSifted) drain(job, number);
-    } while (lanes &= lanes - 1);
-  }
-
-  // Keeps the gaps that are strictly inside the pair's bracket. load(v) gives each vector of them once.
-  template <class Load>
-  DIMKRUM_INLINE static void sift(const Job& job, PairState& pair, Load load) {
-    const Keys low = L::all(pair.own.low), high = L::all(pair.own.high);
-    int count = pair.num_found;
-#pragma GCC unroll 4
-    for (int v = 0; v < kSifted / kLanes; ++v) {
-      const Keys gaps = load(v);
-      count += simd::compress(pair.found + count, gaps, simd::greater_bits(gaps, low) & simd::greater_bits(high, gaps));
-    }
-    if ((pair.num_found = count) >= kPublished) publish(job, pair);
-  }
-
-  static void publish(const Job& job, PairState& pair) {
-    const int count = std::exchange(pair.num_found, 0);
-    const int64_t at = add_atomically<int64_t>(job.record<Work>(pair.index).between, count);
-    if (at + count <= job.capacity) memcpy(job.keys<Work>(pair.index) + at, pair.found, count * sizeof(Key));
-  }
-
-  __attribute__((noinline)) void drain(const Job& job, int number) {
-    PairState& pair = pairs_[number];
-    std::fill(pair.staged + std::exchange(pair.num_staged, 0), pair.staged + kSifted, 0);
-    const Keys low = L::all(pair.own.low);
-    Keys most{}, ties{};
-    sift(job, pair, [&](int v) {
-      const Keys gaps = simd::load_bytes<Keys>(pair.staged + v * kLanes) & F::kMagnitude;
-      most = max_of(most, gaps), ties = gaps == low ? ties + 1 : ties;
-      return gaps;
+    const auto prefetch_rest = [prefetch](int row) DIMKRUM_INLINE_LAMBDA { prefetch(row, 1, 0); };
+    if (kTwoSided || __builtin_popcountll(kept) > kMostPacked) return compare(job, step_, prefetch_rest);
+    const ColumnPicker<Work> picker(kept);
+    const int num_rows = num_rows_, at = num_packed_;
+    picker.copy(num_rows, [&](int row) DIMKRUM_INLINE_LAMBDA {
+      prefetch_rest(row);
+      return std::pair(step_[row], packed_[row] + at);
     });
-    // K ties prove all that ties can, so later ones need not leave the quick path.
-    if (const int64_t more = L::total(ties); more && limits_[number] < pair.own.low)
-      if (add_atomically(job.record<Work>(pair.index).at_low, more) + more >= job.k) limits_[number] = pair.own.low;
-    if (simd::greater_bits(most, L::all(F::kInfinity - 1))) pair.own.nonfinite = 1, limits_[number] = F::kMagnitude;
+    if ((num_packed_ = at + picker.count) < kStep) return;
+    compare(job, packed_, [prefetch](int row) DIMKRUM_INLINE_LAMBDA { prefetch(row, 0, 1), prefetch(row, 1, 1); });
+    for (int row = 0; row < num_rows; ++row) std::copy_n(packed_[row] + kStep, kMostPacked, packed_[row]);
+    num_packed_ -= kStep;
   }
 
-  // Two-sided. The last `padding` columns of the step are zeros that belong to no client.
-  DIMKRUM_INLINE void sum_step(const Job& job, int64_t offset, int padding) {
-    const int lines_per_pair = ceil_div(num_lines_, max_of(num_pairs_, 1));
-    for (int number = 0, line = 0; number < num_pairs_; ++number) {
-      for (const int last = min_of(line + lines_per_pair, num_lines_); line < last; ++line) prefetch(line, offset);
-      PairState& pair = pairs_[number];
-      Record<Work>& own = pair.own;
-      if (own.nonfinite) continue;
-      const Values *a = step_[pair.a], *b = step_[pair.b];
-      const Keys low = L::all(own.low), high = L::all(own.high);
-      SumAbove<Work> sum(own.high, own.largest, own.sum);
-      Keys at_low{}, at_high{};
-      sift(job, pair, [&](int v) {
-        const Keys gaps = L::gaps(a[v], b[v]);
-        sum.add(gaps);
-        at_low = gaps == low ? at_low + 1 : at_low, at_high = gaps == high ? at_high + 1 : at_high;
-        return gaps;
-      });
-      own.above += sum.finish([&](auto visit) { for (int v = 0; v < kVectors; ++v) visit(L::gaps(a[v], b[v])); });
-      own.nonfinite = sum.nonfinite;
-      own.at_high += L::total(at_high) - (own.high == 0 ? padding : 0);
-      if (own.low < own.high) own.at_low += L::total(at_low);
+  // Takes a step of every pair, and calls prefetch(row) once for each row along the way.
+  template <int Width, class Prefetch>
+  __attribute__((noinline)) void compare(const Job& job, const Work (*rows)[Width], Prefetch prefetch) {
+    constexpr int kPairsPerPrefetch = 4;
+    const int num_rows = num_rows_, num_own = tile_.num_rows;
+    const bool stages_all = kTwoSided && 3 * job.k > 2 * job.d;  // dropping the others would cost more than it saves
+    bool any_full = false;
+    for (int a = 0, number = 0; a < num_own; ++a) {
+      Values own[kStepVectors];
+      unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA { own[v] = simd::load<Work>(rows[a] + v * kLanes); });
+      for (int b = first_partner_row(a); b < num_rows; ++b, ++number) {
+        if (number % kPairsPerPrefetch == 0 && number / kPairsPerPrefetch < num_rows) prefetch(number / kPairsPerPrefetch);
+        Keys gaps[kStepVectors];
+        unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
+          gaps[v] = L::gaps(own[v], simd::load<Work>(rows[b] + v * kLanes));
+        });
+        any_full |= stage(number, gaps, stages_all) >= Tally::kDrained;
+      }
     }
+    for (int row = ceil_div(num_pairs_, kPairsPerPrefetch); row < num_rows; ++row) prefetch(row);
+    if (any_full)
+      for (int number = 0; number < num_pairs_; ++number)
+        if (num_staged_[number] >= Tally::kDrained) drain(job, number);
   }
 
-  Values step_[2 * kTileSize][kVectors];
-  int32_t hit_lanes_[kMaxPairs];
-  Key limits_[kMaxPairs];  // a gap survives if its key is greater
-  PairState pairs_[kMaxPairs];
-  uintptr_t lines_[2 * kTileSize * kVectors * simd::kBytes / kLineBytes];  // to prefetch in a run's first step
-  int num_rows_, num_pairs_, num_lines_;
+  // Returns how many gaps the pair has staged in all.
+  DIMKRUM_INLINE int stage(int number, const Keys (&gaps)[4], bool stages_all) {
+    const Keys limit = L::all(limits_[number]);
+    int count = num_staged_[number];
+    const auto append = [&](Keys keys) DIMKRUM_INLINE_LAMBDA {
+      Key* to = tallies_[number].staged + count;
+      if (stages_all) simd::store_bytes(to, keys), count += kLanes;
+      else count += simd::compress(to, keys, simd::greater_bits(keys, limit));
+    };
+    // Where survivors are rare, a lane seldom has two, and its largest gap stands for all four.
+    const Keys first = max_of(gaps[0], gaps[1]), second = max_of(gaps[2], gaps[3]);
+    const Keys runner_up = max_of(min_of(first, second), max_of(min_of(gaps[0], gaps[1]), min_of(gaps[2], gaps[3])));
+    if (kTwoSided || simd::greater_bits(runner_up, limit)) unrolled<4>([&](int v) DIMKRUM_INLINE_LAMBDA { append(gaps[v]); });
+    else append(max_of(first, second));
+    return num_staged_[number] = count;
+  }
+
+  void drain(const Job& job, int number) {
+    limits_[number] = tallies_[number].drain(job, std::exchange(num_staged_[number], 0));
+  }
+
+  alignas(kLineBytes) Work step_[kMaxRows][kStep];
+  alignas(kLineBytes) Work packed_[kMaxRows][kStep + kMostPacked + ColumnPicker<Work>::kSpare];
+  Work reaches_[kMaxRows];
+  // Every step reads these two for every pair, so they lie together and not in the tallies.
+  Key limits_[kMaxPairs];
+  int num_staged_[kMaxPairs];
+  Tally tallies_[kMaxPairs];
+  Tile tile_;
+  int num_rows_, num_pairs_, num_packed_;
 };
 
 template <class Work, bool kTwoSided>
 void scan_tasks(const Block& block, const Job& job, const Context& context) {
   const int64_t width = block.stop - block.start, widest = max_of(job.split, job.num_clients - job.split);
-  const int tile_size = ceil_div(widest, ceil_div<int64_t>(widest, kTileSize)), num_tiles = job.num_tiles(tile_size);
+  const bool fits_one_tile = job.num_pairs <= kMaxPairs && job.num_clients <= kMaxRows;
+  const int tile_size = fits_one_tile ? widest : ceil_div(widest, ceil_div<int64_t>(widest, kTileSize));
+  const int num_tiles = job.num_tiles(tile_size);
   const int threads = threads_for((job.num_pairs + job.num_clients) * width * (kTwoSided ? 4 : 1), context);
   const int64_t balanced = ceil_div<int64_t>(width * num_tiles, threads > 1 ? 8 * threads : 1);
   const int64_t cached = kRangeBytes / (job.num_clients * sizeof(Work));

@@ -1,5 +1,5 @@
 // The stages that touch little data: sample, bracket and select.
-#include "topk/cpu/lanes.h"
+#include "topk/cpu/sums.h"
 
 namespace dimkrum::topk {
 namespace {
@@ -17,13 +17,16 @@ KeyOf<Work> largest_key(const KeyOf<Work>* keys, int64_t count) {
   return largest;
 }
 
-// The rank-th largest key, known to lie in [least, most]. Bisection with SIMD counts makes about
-// log2(count) passes, but with no branches it is several times as fast as std::nth_element.
+// The rank-th largest key, known to lie in [least, most]. A search by SIMD counts makes several passes, but
+// with no branches it is several times as fast as std::nth_element.
 template <class Work>
 KeyOf<Work> kth_largest(const KeyOf<Work>* keys, int64_t count, int64_t rank, KeyOf<Work> least, KeyOf<Work> most) {
   using L = KeyLanes<Work>;
-  while (least < most) {
-    const KeyOf<Work> middle = least + (most - least) / 2;
+  int64_t from_least = count, above_most = 0;
+  for (bool interpolates = false; least < most;) {
+    const int64_t inside = from_least - above_most;
+    const double share = interpolates ? (from_least - rank + 0.5) / inside : 0.5;
+    const KeyOf<Work> middle = least + min_of<KeyOf<Work>>(share * (most - least), most - least - 1);
     const auto pivot = L::all(middle);
     int64_t larger = 0;
     L::for_each(keys, count, [&](auto vector) { larger += __builtin_popcount(simd::greater_bits(vector, pivot)); });
@@ -34,8 +37,10 @@ KeyOf<Work> kth_largest(const KeyOf<Work>* keys, int64_t count, int64_t rank, Ke
       simd::store_bytes(lanes, rest);
       return largest_key<Work>(lanes, L::kLanes);
     }
-    if (larger >= rank) least = middle + 1;
-    else most = middle;
+    if (larger >= rank) least = middle + 1, from_least = larger;
+    else most = middle, above_most = larger;
+    // A guess that did not halve the keys in doubt is followed by a bisection, which bounds the passes.
+    interpolates = !interpolates || 2 * (from_least - above_most) <= inside;
   }
   return least;
 }
@@ -99,7 +104,7 @@ double select_pair(const Job& job, int64_t index) {
   KeyOf<Work> kth = record.low;
   if (verdict.place == Verdict::kBetween) kth = kth_largest<Work>(keys, count, verdict.missing, kth, largest);
   int64_t larger = 0;
-  constexpr int64_t kChunk = SumAbove<Work>::kMaxVectors * L::kLanes;
+  constexpr int64_t kChunk = kMaxSummedVectors * L::kLanes;
   for (int64_t at = 0; at < count; at += kChunk) {
     SumAbove<Work> sum(kth, largest, record.sum);
     const auto visit_chunk = [&](auto visit) { L::for_each(keys + at, min_of(kChunk, count - at), visit); };
