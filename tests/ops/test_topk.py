@@ -135,7 +135,7 @@ def test_a_non_finite_client_is_infinitely_far(backend, value, everywhere, k, fa
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("n", [3, 26])
-@pytest.mark.parametrize("kind", ["offset", "subnormal", "scales", "twins", "lone-nan"])
+@pytest.mark.parametrize("kind", ["offset", "ties", "subnormal", "scales", "twins", "lone-nan"])
 def test_skipping_harmless_columns_loses_no_gap(backend, kind, n, dtype, fallbacks):
     """Gaps that are as coarse as the rounding of a client's reach, and limits that differ between pairs."""
     if backend.interpreted:
@@ -143,6 +143,8 @@ def test_skipping_harmless_columns_loses_no_gap(backend, kind, n, dtype, fallbac
     x, limits = make_updates("gaussian", n, 50_021, dtype), torch.finfo(dtype)
     if kind == "offset":  # whole weights: a gap is a few units in the last place
         x = 1 + x * limits.eps * torch.linspace(1, 3, n, dtype=dtype)[:, None]
+    elif kind == "ties":  # the intervals of the largest gaps touch, once rounded
+        x = 1.5 + limits.eps * x.sign() * (x.abs() > 1.2)
     elif kind == "subnormal":
         x = (2 * x).round() * limits.eps * limits.smallest_normal
     elif kind == "scales":
