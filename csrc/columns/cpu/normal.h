@@ -70,8 +70,9 @@ DIMKRUM_INLINE void box_muller(Words first, Words second, float* draws) {
 }  // namespace normal
 
 // Draws whole groups into `buffer` until columns [first, first + count) are covered, and returns the draw
-// of `first`. The buffer holds count + 2 * kDrawGroup values.
-inline const float* draw_normal(uint64_t seed, int64_t first, int64_t count, float* buffer) {
+// of `first`. The buffer holds count + 2 * kDrawGroup values. It calls meanwhile() every few cycles.
+template <class Meanwhile>
+const float* draw_normal(uint64_t seed, int64_t first, int64_t count, float* buffer, Meanwhile&& meanwhile) {
   using namespace normal;
   constexpr int kCounters = kDrawGroup / 4;
   Pairs evens;
@@ -86,6 +87,7 @@ inline const float* draw_normal(uint64_t seed, int64_t first, int64_t count, flo
         const uint64_t low_key = seed + round * 0x9E3779B9, high_key = (seed >> 32) + round * 0xBB67AE85;
         even.round(low_key, high_key);
         odd.round(low_key, high_key);
+        meanwhile();
       }
       box_muller(interleave(even.a, odd.a), interleave(even.b, odd.b), draws + lane);
       box_muller(interleave(even.c, odd.c), interleave(even.d, odd.d), draws + lane + 2 * kCounters);

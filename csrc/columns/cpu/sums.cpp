@@ -102,8 +102,22 @@ void add_terms(const Tile<Stored> tile, const Terms& terms, int64_t sum, Buffers
   }
 }
 
-void add_noise(const Noise& noise, int64_t num_rows, int64_t first, int64_t num_vectors, Buffers* __restrict to) {
-  const float* draws = draw_normal(noise.seed, first, num_vectors * kLanes<double>, to->draws);
+template <class Stored>
+void add_noise(const Tile<Stored> tile, const Noise& noise, const Terms& terms, int64_t sum, Buffers* __restrict to) {
+  const int64_t *rows = terms.rows + terms.bounds[sum], num_rows = terms.bounds[sum + 1] - terms.bounds[sum];
+  const int64_t num_vectors = tile.num_vectors();
+  // Noise reads no updates, so memory would sit idle. It fetches, a line at a time, the tile after next.
+  constexpr uint64_t kLines = kTile * sizeof(Stored) / kLineBytes;
+  uintptr_t later[kRowsAtOnce];
+  const uint64_t num_lines = min_of(num_rows, kRowsAtOnce) * kLines;
+  for (uint64_t row = 0; row < num_lines / kLines; ++row)
+    later[row] = uintptr_t(tile.row(rows[row])) + 2 * kAhead * sizeof(Stored);
+  uint64_t line = 0;
+  const auto fetch_line = [&]() DIMKRUM_INLINE_LAMBDA {
+    if (line < num_lines) prefetch(later[line / kLines] + line % kLines * kLineBytes), ++line;
+  };
+
+  const float* draws = draw_normal(noise.seed, tile.first, num_vectors * kLanes<double>, to->draws, fetch_line);
   const double share = 1.0 / num_rows, unbiased = 1.0 / (num_rows - 1), scale = noise.scale;
   const bool adaptive = noise.adaptive;
   for (int64_t index = 0; index < num_vectors; ++index) {
@@ -113,6 +127,7 @@ void add_noise(const Noise& noise, int64_t num_rows, int64_t first, int64_t num_
       scaled *= square_root(max_of((to->squares[index] - total * total * share) * unbiased, Wide{}));
     }
     to->sums[index] += scaled;
+    fetch_line();
   }
 }
 
@@ -127,7 +142,7 @@ bool weighted_sums(Block block, Limits limits, Terms terms, Noise noise, Output 
       for (int64_t sum = 0; sum < terms.num_sums; ++sum) {
         if (noisy && noise.adaptive) add_terms<true>(tile, terms, sum, buffers);
         else add_terms<false>(tile, terms, sum, buffers);
-        if (noisy) add_noise(noise, terms.bounds[sum + 1] - terms.bounds[sum], tile.first, tile.num_vectors(), buffers);
+        if (noisy) add_noise(tile, noise, terms, sum, buffers);
         FiniteCheck own = check;  // a copy can stay in a register
         for (int64_t index = 0; index < tile.num_vectors(); ++index) own.see(buffers->sums[index]);
         check = own;

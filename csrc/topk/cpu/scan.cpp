@@ -15,7 +15,7 @@ namespace dimkrum::topk {
 namespace {
 
 constexpr int kMaxPairs = kTileSize * kTileSize;
-constexpr int kLineBytes = 64, kPrefetchBytes = 1024;
+constexpr int kLineBytes = 64, kStretchBytes = 1024, kPrefetchBytes = kStretchBytes + 256;
 // With several tiles, a range of columns is read again by each, so it should fit in L3.
 constexpr int64_t kRangeBytes = 8 << 20, kMinRangeColumns = 8192;
 
@@ -40,7 +40,9 @@ class TileScan : KeyLanes<Work> {
       for (; at + kStep <= count; at += kStep)
         take_step(
             job, [&](int row, int v) DIMKRUM_INLINE_LAMBDA { return simd::load<Work>(rows[row] + at + v * kLanes); },
-            [&rows, at](int row, int half, int steps) DIMKRUM_INLINE_LAMBDA { prefetch(rows[row] + at, half, steps); });
+            [&rows, at, num_rows = num_rows_](int row, int half, int further) DIMKRUM_INLINE_LAMBDA {
+              prefetch(rows, num_rows, uint64_t(at) / kStep + further, half * num_rows + row);
+            });
       if (at < count) take_short_step(job, rows, at, count);
     });
     if (num_packed_) {
@@ -78,14 +80,18 @@ class TileScan : KeyLanes<Work> {
     reaches.share_out(reaches_);
   }
 
-  // Asks for half of a row's later step. Memory is busy only while requests keep coming, so they are spread over
-  // all of a step's work.
+  // Memory is busy only while requests keep coming, so each step asks for later columns in 2 * num_rows small turns,
+  // spread over all its work. The turns of a few steps take the next stretch of each row in order, which is faster
+  // than a little of every row when the rows are aligned alike.
   template <class Stored>
-  DIMKRUM_INLINE static void prefetch(const Stored* step, int half, int further_steps) {
-    constexpr int kBytes = kStep * sizeof(Stored), kLines = ceil_div(kBytes, kLineBytes);
-    const uintptr_t start = reinterpret_cast<uintptr_t>(step) + kPrefetchBytes + further_steps * kBytes;
-    for (int line = half * kLines / 2; line < (half + 1) * kLines / 2; ++line)
-      __builtin_prefetch(reinterpret_cast<const void*>(start + line * kLineBytes));
+  DIMKRUM_INLINE static void prefetch(const Stored* const* rows, int num_rows, uint64_t step, int turn) {
+    constexpr unsigned kTurnBytes = kStep * sizeof(Stored) / 2, kTurnsPerRow = kStretchBytes / kTurnBytes;
+    constexpr unsigned kSteps = kTurnsPerRow / 2;
+    const unsigned place = step % kSteps * 2 * num_rows + turn;
+    const uintptr_t stretch = reinterpret_cast<uintptr_t>(rows[place / kTurnsPerRow]) + step / kSteps * kStretchBytes;
+    const uintptr_t start = stretch + kPrefetchBytes + place % kTurnsPerRow * kTurnBytes;
+    for (unsigned byte = 0; byte < kTurnBytes; byte += kLineBytes)
+      __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 0);
   }
 
   // Zeros fill the step, and their gaps pass no limit.
