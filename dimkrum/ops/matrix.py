@@ -13,7 +13,7 @@ from dimkrum.ops.block import Block
 from dimkrum.ops.layout import Layout, Part, lay_out
 from dimkrum.ops.outputs import empty_result
 from dimkrum.ops.shards import UNSHARDED, Shards
-from dimkrum.ops.staging import Stage, UploadStage, copy_range
+from dimkrum.ops.staging import Download, Stage, UploadStage, copy_range
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -263,14 +263,20 @@ class Matrix:
             empty_result((*height, part.stop - part.start), part.dtype, self.home)
             for part in self.layout.parts
         ]
+        last_download = None
         for block in self.blocks():
             out = self.window(vector, block)
             if self.device == self.home:
                 kernel(block, out)
-            else:
-                on_device = torch.empty_like(out, device=self.device)
-                kernel(block, on_device)
-                out.copy_(on_device)
+                continue
+            on_device = torch.empty_like(out, device=self.device)
+            kernel(block, on_device)
+            # Each block is collected a turn late, so the host fills the next while the GPU works on this one.
+            previous, last_download = last_download, Download(on_device, out)
+            if previous is not None:
+                previous.finish()
+        if last_download is not None:
+            last_download.finish()
         return vector
 
     def window(self, vector: Vector, block: Block) -> Tensor:

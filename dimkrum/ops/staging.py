@@ -1,4 +1,4 @@
-"""Bounded copies of what a kernel cannot read in place: strided tensors, and host tensors for a GPU."""
+"""Bounded copies of what a kernel cannot read in place: strided tensors, and to and from a GPU."""
 
 import torch
 from torch import Tensor
@@ -64,3 +64,15 @@ class UploadStage(Stage):
         self._upload.wait_stream(self._compute)
         self._compute.wait_event(self._uploaded[self._turn])
         return self._device[self._turn]
+
+
+class Download:
+    """A copy from a GPU to the host that is queued at once, and waited for only by `finish`."""
+
+    def __init__(self, source: Tensor, out: Tensor):
+        self._out, self._pinned = out, source.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream(source.device).record_event()
+
+    def finish(self) -> None:
+        self._arrived.synchronize()
+        self._out.copy_(self._pinned)
