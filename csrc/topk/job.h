@@ -22,7 +22,9 @@ namespace dimkrum::topk {
 template <class Work>
 struct Record {
   int64_t low, high, largest;                // keys from the sample
-  int64_t above, at_high, between, at_low;  // at_low may stop growing once it has reached K
+  // at_low may stop growing once it has reached K, and zeros need not be counted. Where low == high, a tie may go
+  // in either count, but not in both.
+  int64_t above, at_high, between, at_low;
   int64_t nonfinite;
   ExactSum<Work> sum;  // of the gaps above `high`
 };
@@ -111,8 +113,7 @@ template <class Work, class Kth>
 DIMKRUM_INLINE void set_bracket(const Job& job, KeyOf<Work> largest, Kth kth, Record<Work>* record) {
   constexpr KeyOf<Work> kInfinity = Format<Work>::kInfinity;
   const KeyOf<Work> low = job.low_rank <= job.num_groups ? kth(job.low_rank) : 0;
-  // Where every gap counts, none has to be ranked.
-  const KeyOf<Work> high = !job.two_sided() ? kInfinity : job.k == job.d ? low : kth(job.high_rank);
+  const KeyOf<Work> high = job.two_sided() ? kth(job.high_rank) : kInfinity;
   if (!record) return;
   record->low = low;
   record->high = high;

@@ -217,7 +217,8 @@ class Matrix:
         itemsize, uploads = part.dtype.itemsize, self.device != self.home
         stage, budget = None, PROGRESS_BYTES
         if uploads or self._strided:
-            budget = min(STAGING_BYTES, self.max_memory // (16 if uploads else 4))
+            # A GPU needs six buffers: two on each side for the upload, and two for results on their way back.
+            budget = min(STAGING_BYTES, self.max_memory // (24 if uploads else 4))
         width = min(max(budget // (self.n * itemsize), 1), part.stop - part.start)
         if uploads or self._strided:
             stage = (UploadStage if uploads else Stage)(self.n, width, part.dtype, self.device)

@@ -186,6 +186,19 @@ def test_bits_depend_on_the_input_alone(backend, distribution, rho, sample_seed)
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("k", [5, 900, 3001])
+def test_back_ends_agree_on_the_bracket(backend, k, monkeypatch):
+    """Ranks add up their counts, and each may run another back end."""
+    made, scratch = [], driver.Scratch
+    monkeypatch.setattr(driver, "Scratch", lambda *args: made.append(scratch(*args)) or made[-1])
+    x = make_updates("gaussian", 3, 3001)
+    topk_distances(Matrix.from_stacked(x), k, "cpu")
+    check(backend, x, k)
+    first, second = (each.records[:, :2].cpu() for each in made)
+    assert torch.equal(first, second)
+    assert first.any() == (k < 3001)
+
+
 @pytest.mark.parametrize("k", [9, 2000])
 @pytest.mark.parametrize("widest", [torch.float32, torch.float64], ids=str)
 def test_separate_tensors_of_mixed_dtypes_are_read_in_place(backend, widest, k):

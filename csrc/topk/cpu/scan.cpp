@@ -104,7 +104,8 @@ class TileScan : KeyLanes<Work> {
     take_step(job, load, [](int, int, int) {});
   }
 
-  // load(row, v) gives the v-th vector of a row's step.
+  // load(row, v) gives the v-th vector of a row's step. prefetch(row, half, further) takes one of the row's two
+  // turns, in this step or `further` steps on.
   template <class Load, class Prefetch>
   DIMKRUM_INLINE void take_step(const Job& job, Load load, Prefetch prefetch) {
     const auto load_rows = [&](int first, int last) DIMKRUM_INLINE_LAMBDA {

@@ -100,7 +100,7 @@ class ColumnPicker : KeyLanes<Work> {
     });
     done = 0;
     do {
-      const auto chosen = simd::load_bytes<typename L::Keys>(order + done);
+      const auto chosen = simd::load_bytes<typename L::Keys>(order + done);  // lanes past `count` are never used
       for (int row = 0; row < num_rows; ++row) {
         const auto [step, to] = place(row);
         const auto* from = reinterpret_cast<const simd::Vec<Work>*>(step);

@@ -22,10 +22,10 @@ KeyOf<Work> largest_key(const KeyOf<Work>* keys, int64_t count) {
 template <class Work>
 KeyOf<Work> kth_largest(const KeyOf<Work>* keys, int64_t count, int64_t rank, KeyOf<Work> least, KeyOf<Work> most) {
   using L = KeyLanes<Work>;
-  int64_t from_least = count, above_most = 0;
+  int64_t num_from_least = count, num_above_most = 0;
   for (bool interpolates = false; least < most;) {
-    const int64_t inside = from_least - above_most;
-    const double share = interpolates ? (from_least - rank + 0.5) / inside : 0.5;
+    const int64_t inside = num_from_least - num_above_most;
+    const double share = interpolates ? (num_from_least - rank + 0.5) / inside : 0.5;
     const KeyOf<Work> middle = least + min_of<KeyOf<Work>>(share * (most - least), most - least - 1);
     const auto pivot = L::all(middle);
     int64_t larger = 0;
@@ -37,10 +37,10 @@ KeyOf<Work> kth_largest(const KeyOf<Work>* keys, int64_t count, int64_t rank, Ke
       simd::store_bytes(lanes, rest);
       return largest_key<Work>(lanes, L::kLanes);
     }
-    if (larger >= rank) least = middle + 1, from_least = larger;
-    else most = middle, above_most = larger;
+    if (larger >= rank) least = middle + 1, num_from_least = larger;
+    else most = middle, num_above_most = larger;
     // A guess that did not halve the keys in doubt is followed by a bisection, which bounds the passes.
-    interpolates = !interpolates || 2 * (from_least - above_most) <= inside;
+    interpolates = !interpolates || 2 * (num_from_least - num_above_most) <= inside;
   }
   return least;
 }

@@ -21,7 +21,7 @@ class Projector {
 
   explicit Projector(const Model& model)
       : responses(0, kPanelFilters),
-        in_pairs_(model.in_bfloat16),
+        in_pairs_(kHasPairs<T> && model.in_bfloat16),
         token_pairs_(0, ceil_div<int64_t>(model.embedding_dim, 2)),
         tap_pairs_(0, token_pairs_.columns),
         panel_(in_pairs_ ? token_pairs_.columns : model.embedding_dim, kPanelFilters) {}

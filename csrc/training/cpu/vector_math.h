@@ -22,9 +22,11 @@ DIMKRUM_INLINE void store(T* to, Vec<T> vector) {
   simd::store_bytes(to, vector);
 }
 
+// By bits, since arithmetic could flush a pair of bfloat16 values that looks like a subnormal.
 template <class T>
 DIMKRUM_INLINE Vec<T> broadcast(T value) {
-  return value - Vec<T>{};
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  return Vec<T>(Vec<Bits>{} | bit_cast<Bits>(value));
 }
 
 // Calls visit(integral_constant<count>) for a run-time count in [1, Max].

@@ -79,6 +79,9 @@ def clients_per_batch(plan: Plan, n: int, budget: int) -> int:
 def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan:
     strata = math.ceil(d / stride)
     population = strata * stride
+    if k == d:  # every gap counts, so the bracket closes on zero: the gap of a sample that is padding
+        samples = _round_up(strata + 1, SAMPLE_MULTIPLE)
+        return Plan(wide, d, k, samples, stride, samples, samples, samples, capacity=samples)
 
     def too_many(count: int, among: int) -> bool:
         """Is it unlikely that `count` or more of the `among` largest gaps are sampled?"""
