@@ -1,6 +1,8 @@
 """Quorum-Krum: admit the majority with the best record, on top-K distance and on direction."""
 
+import math
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,11 @@ from dimkrum.updates import Cohort
 
 # A top-K radius or a norm past this many times the usual one goes to the back, whatever the record.
 GAP_TOLERANCE, NORM_TOLERANCE = 1.25, 2.0
-MAX_RATIO = 4.0  # keeps one client's 1e38 out of the memory that newcomers start from
+MAX_RATIO, MAX_DEVIATIONS = 4.0, 10.0  # keep one client's 1e38 out of the memory that newcomers start from
+# The least spread of each radius, as a share of the usual one. A few clients often agree more by chance.
+GAP_SPREAD, ANGLE_SPREAD = 0.02, 0.005
+# Everyone's score starts here. A missed round is charged at most twice the median, which must be a cost.
+BASE_SCORE = 10.0
 COSINE_ROUNDING = 1e-4  # far above the error of a cosine, so that parallel updates tie
 
 
@@ -26,7 +32,8 @@ class QuorumKrum(Rule):
     """The mean of the floor(n / 2) + 1 clients with the lowest remembered score. It adds no noise.
 
     A client's radius is its distance to the farthest of its floor(n / 2) nearest others, so that no
-    minority of colluders can shorten it. A round's score adds two radii, each relative to the usual one:
+    minority of colluders can shorten it. A round's score adds, for two radii, the square of the number of
+    robust standard deviations by which the client's exceeds the median:
 
     - in top-K distance, which shows a backdoor that the model has yet to learn;
     - in cosine distance, which shows another objective in early rounds. To it is added the amount by
@@ -44,7 +51,7 @@ class QuorumKrum(Rule):
     name = "quorum-krum"
     rho: float = 1e-4
     k: int | None = None
-    memory: float = 0.9
+    memory: float = 0.97
     backend: str = "auto"
 
     def __post_init__(self) -> None:
@@ -70,8 +77,7 @@ class QuorumKrum(Rule):
             2 * angles[:, quorum - 1] - angles[:, min(1, quorum - 1)] + COSINE_ROUNDING, quorum
         )
 
-        # Being better than usual earns nothing, so that no credit can be saved up for an attack.
-        scores = np.maximum(by_gap, 1) + np.maximum(by_angle, 1)
+        scores = BASE_SCORE + _evidence(by_gap, GAP_SPREAD) + _evidence(by_angle, ANGLE_SPREAD)
         totals, memory = remember(round_.state, cohort.ids, scores, float(self.memory))
         by_norm = _relative(np.sqrt(products.diagonal()), quorum)
         excess = np.maximum(np.maximum(by_gap / GAP_TOLERANCE, by_norm / NORM_TOLERANCE), 1)
@@ -85,3 +91,13 @@ def _relative(values: np.ndarray, quorum: int) -> np.ndarray:
     if usual == 0:
         return np.where(values > 0, MAX_RATIO, 1.0)
     return np.minimum(values, MAX_RATIO * usual) / usual  # type: ignore[no-any-return]
+
+
+def _evidence(radii: np.ndarray, least_spread: float) -> np.ndarray:
+    """Squaring lets one clear round outweigh many rounds of chance.
+
+    Being below the median earns nothing, so that no credit can be saved up for an attack.
+    """
+    excess = radii - median(radii.tolist())
+    spread = math.hypot(1.48 * median(np.abs(excess).tolist()), least_spread)  # 1.48 MAD estimates sigma
+    return np.square(np.minimum(np.maximum(excess / spread, 0), MAX_DEVIATIONS))  # type: ignore[no-any-return]

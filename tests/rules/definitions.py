@@ -26,7 +26,11 @@ def quorum_krum(x, k, memory):
         angles = sorted(1 - own @ other / norm(own) / norm(other) for other in others)
         angle[i] = angles[half - 1] + (angles[half - 1] - angles[0]) + 1e-4
     gap, angle, size = (np.minimum(own / sorted(own)[half], 4) for own in (gap, angle, norm(x, axis=1)))
-    memory = np.maximum(gap, 1) + np.maximum(angle, 1) + 0.9 * memory
+    memory = 10 + 0.97 * memory
+    for radii, least_spread in ((gap, 0.02), (angle, 0.005)):
+        excess = radii - np.median(radii)
+        variance = (1.48 * np.median(np.abs(excess))) ** 2 + least_spread**2
+        memory = memory + np.minimum(np.maximum(excess, 0) ** 2 / variance, 100)
     ranking = sorted(
         range(n), key=lambda i: (max(gap[i] / 1.25, size[i] / 2, 1), memory[i], gap[i] + angle[i])
     )

@@ -83,11 +83,11 @@ def test_state_stays_bounded_as_ids_churn(name):
         dimkrum.FoolsGold(history=True, max_histories=20) if name == "foolsgold" else dimkrum.make_rule(name)
     )
     sizes = []
-    for number in range(120):
+    for number in range(200):
         rule(random_rows(3, seed=number), range(3 * number, 3 * number + 3))
         state = rule.state_dict()["state"]
         sizes.append(len(state["sums" if name == "foolsgold" else "totals"]))
-    assert sizes[-1] == sizes[60] > sizes[2]
+    assert sizes[-1] == sizes[160] > sizes[2]
 
 
 @given(

@@ -52,26 +52,41 @@ def test_a_bad_record_keeps_a_client_out_of_a_round_in_which_it_looks_honest():
     assert 0 not in rule_after(3, backdoored)(x).selected
 
 
+def test_one_clear_round_outweighs_many_rounds_of_chance():
+    """A backdoor may show only in its first round's direction, while honest clients' gaps vary by chance."""
+
+    def updates(seed):
+        x = honest(seed)
+        x[1:, :20] *= 1 + random_rows(N - 1, 1, 100 + seed).abs() / 2
+        if seed == 0:
+            x[0] -= x[1:].mean(0) / 3
+            x[0] *= x[1].norm() / x[0].norm()
+        return x
+
+    rule = dimkrum.QuorumKrum(k=20)
+    assert not any(0 in rule(updates(seed)).selected for seed in range(20))
+
+
 def test_a_good_record_does_not_admit_a_bad_update():
     def others_falter(seed):
         x = honest(seed)
         x[1 + seed % 9] *= 100
         return x
 
-    result = rule_after(18, others_falter)(backdoored(99))
+    result = rule_after(36, others_falter)(backdoored(99))
     assert sorted(result.scores, key=result.scores.get).index(0) <= N // 2
     assert 0 not in result.selected
 
 
 def test_no_credit_can_be_saved_up():
     scores = rule_after(10, blending_in)(honest(99)).scores
-    assert min(scores.values()) >= 2 * sum(0.9**age for age in range(11)) - 1e-9
+    assert min(scores.values()) >= 10 * sum(0.97**age for age in range(11)) - 1e-9
 
 
 @pytest.mark.parametrize("escape", ["new id", "stays away"])
 def test_a_bad_record_cannot_be_shed(escape):
     rule, x = rule_after(5, backdoored), honest(9)
-    for seed in range(60 if escape == "stays away" else 0):
+    for seed in range(160 if escape == "stays away" else 0):
         rule(honest(seed)[1:], range(1, N))
     x[0] *= 0.9
     attacker = -1 if escape == "new id" else 0
@@ -81,4 +96,4 @@ def test_a_bad_record_cannot_be_shed(escape):
 def test_one_huge_update_does_not_shut_newcomers_out_for_long():
     rule = rule_after(1, lambda seed: honest(seed) * torch.tensor([1e37] + [1] * (N - 1))[:, None])
     scores = rule(honest(1), [-1, *range(1, N)]).scores
-    assert scores[-1] < 3 * scores[1]
+    assert scores[1] < scores[-1] < scores[1] + 200
