@@ -153,6 +153,11 @@ class Matrix:
     def scratch_bytes(self) -> int:
         return self.max_memory * 3 // 4
 
+    @property
+    def idle_bytes(self) -> int:
+        """What a primitive may leave allocated while others run: staging's quarter, if it is unused."""
+        return 0 if self._strided or self.device != self.home else self.max_memory // 4
+
     def rows(self, rows: Sequence[int]) -> Self:
         """The matrix of these rows, in this order, under the same memory budget."""
         matrix = self._copy()

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from dimkrum.ops import shards
 from dimkrum.ops.layout import FLOAT_DTYPES
 from dimkrum.ops.matrix import Matrix
+from dimkrum.ops.outputs import release_spare
 from dimkrum.ops.topk import driver, fallback, plan, topk_distances
 from tests.backends import backend_fixture
 from tests.distributions import DISTRIBUTIONS, make_updates
@@ -193,6 +194,7 @@ def test_back_ends_agree_on_the_bracket(backend, k, monkeypatch):
     monkeypatch.setattr(driver, "Scratch", lambda *args: made.append(scratch(*args)) or made[-1])
     x = make_updates("gaussian", 3, 3001)
     topk_distances(Matrix.from_stacked(x), k, "cpu")
+    release_spare()  # or both runs would write to one scratch
     check(backend, x, k)
     first, second = (each.records[:, :2].cpu() for each in made)
     assert torch.equal(first, second)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dimkrum.ops.backends import check_name, choose
 from dimkrum.ops.matrix import Matrix
+from dimkrum.ops.outputs import keep_scratch, take_scratch
 from dimkrum.ops.shards import Shards
 from dimkrum.ops.topk import fallback
 from dimkrum.ops.topk.job import ABOVE, BETWEEN, Output, Scratch, kernels_for
@@ -50,19 +51,28 @@ def topk_distances(matrix: Matrix, k: int, backend: str = "auto", on_host: bool 
     backend = choose(backend, matrix.device, GPU_BACKENDS)
     if backend == "reference":
         return reference_distances(matrix, k).to("cpu" if on_host else matrix.home)
-    budget = matrix.scratch_bytes
-    plan = make_plan(matrix.total_d, k, matrix.work_dtype == torch.float64, budget)
+    plan = make_plan(matrix.total_d, k, matrix.work_dtype == torch.float64, matrix.scratch_bytes)
     result = _Result(matrix, on_host)
-    failed = False
-    for batch, split, first_row, first_partner in _batches(matrix, clients_per_batch(plan, matrix.n, budget)):
-        failed |= _run(batch, split, plan, backend, result, first_row, first_partner)
-    if failed:
+    if _run_batches(matrix, plan, backend, result):
         exact_plan = plan._replace(samples=0, groups=0, low_rank=1, high_rank=1, capacity=2)
+        memory = torch.empty(exact_plan.pair_bytes, dtype=torch.uint8, device=matrix.device)
         for i, j in (result.distances < 0).triu().nonzero().tolist():
             pair = matrix.rows((i, j))
-            if _run(pair, 1, exact_plan, backend, result, i, j, fallback.kth_largest_key(pair, k)):
+            if _run(pair, 1, exact_plan, memory, backend, result, i, j, fallback.kth_largest_key(pair, k)):
                 raise RuntimeError("updates changed while their distances were being computed")
     return result.distances
+
+
+def _run_batches(matrix: Matrix, plan: Plan, backend: str, result: "_Result") -> bool:
+    """Say whether any pair failed. The batches share one scratch, whose pages are then faulted in once."""
+    n, size = matrix.n, clients_per_batch(plan, matrix.n, matrix.scratch_bytes)
+    clients, pairs = (n, n * (n - 1) // 2) if size == n else (2 * size, size**2)
+    memory = take_scratch(plan.scratch_bytes(clients, pairs), matrix.device)
+    failed = False
+    for batch, split, first_row, first_partner in _batches(matrix, size):
+        failed |= _run(batch, split, plan, memory, backend, result, first_row, first_partner)
+    keep_scratch(memory, matrix.idle_bytes)
+    return failed
 
 
 def _batches(matrix: Matrix, size: int) -> Iterator[tuple[Matrix, int, int, int]]:
@@ -104,6 +114,7 @@ def _run(
     batch: Matrix,
     split: int,
     plan: Plan,
+    memory: Tensor,
     backend: str,
     result: _Result,
     first_row: int,
@@ -113,7 +124,7 @@ def _run(
     """Write one batch's distances, and say whether any pair failed. `kth_key` replaces the sample."""
     device = batch.device
     kernels, context = kernels_for(backend, device)
-    scratch = Scratch(plan, batch.n, split, batch.shards.secret_seed(), device)
+    scratch = Scratch(plan, batch.n, split, batch.shards.secret_seed(), memory)
     if kth_key is None:
         if plan.samples:
             _sample(batch, scratch, backend)
@@ -140,7 +151,8 @@ def _sample(batch: Matrix, scratch: Scratch, backend: str) -> None:
         source = batch.at_home()
         if batch.home != batch.device:  # uploading every column to read a few would double the traffic
             backend = "cpu"
-            target = Scratch(scratch.plan._replace(capacity=0), batch.n, 0, scratch.job.seed, batch.home)
+            memory = torch.empty_like(scratch.sample, device=batch.home).view(torch.uint8)
+            target = Scratch(scratch.plan, batch.n, 0, scratch.job.seed, memory)  # only its sample is used
     sharded = batch.shards.group is not None
     if sharded:
         target.sample.zero_()

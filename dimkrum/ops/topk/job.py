@@ -43,11 +43,11 @@ class Context(NamedTuple):
 
 
 class Scratch:
-    """One allocation: the sample, then each pair's record, then each pair's candidates."""
+    """The start of `memory`, as the sample, then each pair's record, then each pair's candidates."""
 
-    def __init__(self, plan: Plan, clients: int, split: int, seed: int, device: torch.device):
+    def __init__(self, plan: Plan, clients: int, split: int, seed: int, memory: Tensor):
         pairs = split * (clients - split) if split else clients * (clients - 1) // 2
-        self._memory = torch.empty(plan.scratch_bytes(clients, pairs), dtype=torch.uint8, device=device)
+        self._memory = memory
         sample = self._memory.data_ptr()
         records = sample + plan.scratch_bytes(clients, pairs=0)
         self.job = Job(clients, split, pairs, seed, sample, records, records + pairs * plan.record_words * 8)
@@ -66,7 +66,8 @@ class Scratch:
 
     @property
     def candidates(self) -> Tensor:
-        keys = self._memory[self.job.candidates - self.job.sample :]
+        end = self.plan.scratch_bytes(self.job.clients, self.job.pairs)
+        keys = self._memory[self.job.candidates - self.job.sample : end]
         return keys.view(self._key_dtype).view(self.job.pairs, -1)
 
     @property
