@@ -32,6 +32,7 @@ constexpr int kBytes = 32;
 #else
 constexpr int kBytes = 16;
 #endif
+constexpr int kLineBytes = 64;  // of the cache
 
 template <class T>
 constexpr int kLanes = kBytes / sizeof(T);

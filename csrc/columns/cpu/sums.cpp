@@ -73,7 +73,7 @@ void add_terms(const Tile<Stored> tile, const Terms& terms, int64_t sum, Buffers
     const Stored *rows[kRowsAtOnce], *first_row = tile.row(terms.rows[begin]);
     for (int64_t row = 0; row < num_rows; ++row) rows[row] = tile.row(terms.rows[term + row]);
 
-    tile.for_each_step([&](int64_t index, auto read) __attribute__((always_inline)) {
+    tile.for_each_step([&](int64_t index, auto read) DIMKRUM_INLINE_LAMBDA {
       Wide values[kStepVectors], origin[kStepVectors], sums[kStepVectors], deviations[kStepVectors],
           squares[kStepVectors];
       if constexpr (kWithSpread) read(first_row, origin);
@@ -165,7 +165,7 @@ void distances_to_sum(Block block, Limits limits, Terms terms, Doubles totals) {
       add_terms<false>(tile, terms, 0, buffers);
       for (int64_t row = 0; row < n; ++row) {
         Wide values[kStepVectors], squares[kStepVectors] = {};
-        tile.for_each_step([&, own = tile.row(row)](int64_t index, auto read) __attribute__((always_inline)) {
+        tile.for_each_step([&, own = tile.row(row)](int64_t index, auto read) DIMKRUM_INLINE_LAMBDA {
           read(own, values);
           for (int i = 0; i < kStepVectors; ++i) {
             const Wide difference = values[i] - buffers->sums[index + i];

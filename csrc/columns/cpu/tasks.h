@@ -8,10 +8,11 @@
 #include <vector>
 
 #include "columns/columns.h"
+#include "common/simd.h"
 
 namespace dimkrum::columns {
 
-constexpr int64_t kLineBytes = 64;
+using simd::kLineBytes;
 
 // Hands out pieces of one thread's scratch memory. Without memory, it only counts the bytes.
 class Arena {
@@ -21,7 +22,7 @@ class Arena {
   template <class T>
   T* take(int64_t count) {
     const int64_t offset = used_;
-    used_ += ceil_div(count * int64_t(sizeof(T)), kLineBytes) * kLineBytes;
+    used_ += ceil_div<int64_t>(count * sizeof(T), kLineBytes) * kLineBytes;
     return memory_ ? reinterpret_cast<T*>(memory_ + offset) : nullptr;
   }
   int64_t used() const { return used_; }

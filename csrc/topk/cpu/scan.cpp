@@ -14,8 +14,10 @@
 namespace dimkrum::topk {
 namespace {
 
+using simd::kLineBytes;
+
 constexpr int kMaxPairs = kTileSize * kTileSize;
-constexpr int kLineBytes = 64, kStretchBytes = 1024, kPrefetchBytes = kStretchBytes + 256;
+constexpr int kStretchBytes = 1024, kPrefetchBytes = kStretchBytes + 256;
 // With several tiles, a range of columns is read again by each, so it should fit in L3.
 constexpr int64_t kRangeBytes = 8 << 20, kMinRangeColumns = 8192;
 
