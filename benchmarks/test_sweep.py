@@ -1,14 +1,18 @@
 """Distances and whole rounds at many shapes. The table puts the worst gap to the floor first."""
 
+import timeit
 from dataclasses import replace
+from functools import partial
+from statistics import median
 
 import pytest
 import torch
 
 import dimkrum
-from benchmarks import cases, rule_rivals
+from benchmarks import cases, conftest, rule_rivals
 from benchmarks.cases import BERT_D, Case
-from benchmarks.harness import DEVICES, PAPER_D, Target
+from benchmarks.harness import DEVICES, PAPER_D, Row, Target
+from tests.distributions import make_updates
 
 BASE, BERT, SMALL = Case(), Case(d=BERT_D), Case(d=10_000)
 SWEEP = [
@@ -44,8 +48,6 @@ def target_for(case, backend):
         replace(BERT, layout="bert"): (BERT, 1.3),
         replace(BERT, dtype=torch.bfloat16): (BERT, 0.75),
         Case(dtype=torch.bfloat16): (BASE, 0.75),
-        Case(d=10 * PAPER_D): (BASE, 11),
-        BASE: (Case(d=PAPER_D // 10), 11),
         **{Case(distribution=name): (BASE, 5) for name in ("sign", "one-run", "hostile")},
     }.get(case)
     return replace(target, relative=relative and (str(relative[0]), relative[1]))
@@ -72,6 +74,23 @@ def test_sweep(bench, request, device, case, row):
         cases.time_rival(bench, case, x, row, device, (TORCH_GAPS if "torch" in row else RIVAL_GAPS)[device])
     else:
         cases.time_backend(bench, case, x, updates, row, device, target_for(case, row))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ten_times_the_d(device):
+    """The sizes take turns, since a machine's speed drifts by more than the target allows."""
+    sizes = [Case(d=d) for d in (PAPER_D // 10, PAPER_D, 10 * PAPER_D)]
+    inputs = {case: make_updates("gaussian", case.n, case.d, case.dtype, device) for case in sizes}
+    times = {case: [] for case in sizes}
+    for _ in range(20):
+        for case, x in inputs.items():
+            # The first call warms the caches. Each returns once its device has finished.
+            times[case] += timeit.repeat(partial(dimkrum.topk_distances, x), number=1, repeat=4)[1:]
+    target = None
+    for case in sizes:
+        label = f"{case}, in turns"
+        conftest.ROWS.append(Row(label, device, "distances", "ours", median(times[case]), None, target))
+        target = Target(relative=(label, 11))
 
 
 RULES = {
