@@ -117,5 +117,6 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "numpy": np.__version__,
         "device": device.type,
         "hardware": hardware_name(device),
+        "simd": torch.backends.cpu.get_cpu_capability(),  # virtual machines give many CPUs one name
         "threads": torch.get_num_threads(),
     }

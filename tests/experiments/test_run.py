@@ -234,6 +234,7 @@ def test_a_record_is_complete_and_versioned(library, tiny, tmp_path):
     assert RunConfig.from_settings(stored["config"]).name == config.name == path.stem
     assert set(stored["data"]["fingerprints"]) == {"corpus", "paraphrases"}
     assert stored["environment"]["torch"] == torch.__version__ and stored["environment"]["hardware"]
+    assert stored["environment"]["simd"] == torch.backends.cpu.get_cpu_capability()
     assert all(len(stored[column]) == 2 for column in ("acc", "asr", "floor", "admitted"))
     assert Record.read(path).rounds == record.rounds
 
