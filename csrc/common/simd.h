@@ -33,6 +33,8 @@ constexpr int kBytes = 32;
 constexpr int kBytes = 16;
 #endif
 constexpr int kLineBytes = 64;  // of the cache
+// AVX-512 compares into a bit for each lane, and can skip lanes for free. The others compare into a vector.
+constexpr bool kHasMasks = kBytes == 64;
 
 template <class T>
 constexpr int kLanes = kBytes / sizeof(T);
@@ -135,21 +137,36 @@ DIMKRUM_INLINE V square_root(V values) {
 #endif
 }
 
+// Adds `amount` to the lanes where the comparison `mask` holds.
+template <class V, class Amount, class Mask>
+DIMKRUM_INLINE void add_where(Mask mask, V& total, Amount amount) {
+  if constexpr (kHasMasks) total = mask ? total + amount : total;
+  else total += V(mask) & amount;
+}
+
+// Bit i is set where lane i of the comparison `mask` holds. Slow with kHasMasks.
+template <class Mask>
+DIMKRUM_INLINE uint32_t bits_of(Mask mask) {
+  [[maybe_unused]] constexpr bool kWide = sizeof(mask[0]) == 8;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return kWide ? _mm256_movemask_pd(__m256d(mask)) : _mm256_movemask_ps(__m256(mask));
+#elif defined(__SSE2__) && !defined(__AVX2__)
+  return kWide ? _mm_movemask_pd(__m128d(mask)) : _mm_movemask_ps(__m128(mask));
+#else
+  uint32_t bits = 0;
+  for (size_t lane = 0; lane < sizeof mask / sizeof mask[0]; ++lane) bits |= uint32_t(mask[lane] & 1) << lane;
+  return bits;
+#endif
+}
+
 // Bit i is set where lane i of the integer vector `a` exceeds that of `b`, as signed numbers.
 template <class V>
 DIMKRUM_INLINE uint32_t greater_bits(V a, V b) {
-  constexpr bool kWide = sizeof(a[0]) == 8;
 #if defined(__AVX512F__)
-  if constexpr (kWide) return _mm512_cmpgt_epi64_mask(__m512i(a), __m512i(b));
+  if constexpr (sizeof(a[0]) == 8) return _mm512_cmpgt_epi64_mask(__m512i(a), __m512i(b));
   else return _mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b));
-#elif defined(__AVX2__)
-  return kWide ? _mm256_movemask_pd(__m256d(a > b)) : _mm256_movemask_ps(__m256(a > b));
-#elif defined(__SSE2__)
-  return kWide ? _mm_movemask_pd(__m128d(a > b)) : _mm_movemask_ps(__m128(a > b));
 #else
-  uint32_t bits = 0;
-  for (int lane = 0; lane < (kWide ? 2 : 4); ++lane) bits |= uint32_t(a[lane] > b[lane]) << lane;
-  return bits;
+  return bits_of(a > b);
 #endif
 }
 
@@ -160,8 +177,15 @@ DIMKRUM_INLINE uint32_t not_less_bits(V a, V b) {
   if constexpr (sizeof(a[0]) == 8) return _mm512_cmp_pd_mask(a, b, _CMP_NLT_UQ);
   else return _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ);
 #else
-  return greater_bits((a < b) + 1, decltype(a < b){});
+  return bits_of(a < b) ^ ((1u << sizeof a / sizeof a[0]) - 1);
 #endif
+}
+
+// Bit i is set where lane i of the integer vector `keys` lies strictly between those of `low` and `high`.
+template <class V>
+DIMKRUM_INLINE uint32_t between_bits(V keys, V low, V high) {
+  if constexpr (kHasMasks) return greater_bits(keys, low) & greater_bits(high, keys);
+  else return bits_of((keys > low) & (high > keys));
 }
 
 #if defined(__AVX512F__)
@@ -174,14 +198,14 @@ DIMKRUM_INLINE V pick(V a, V b, Index index) {
 #endif
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
-// For each mask of kLanes<T> bits, the 32-bit words of its lanes in order, one to a byte.
+// For each mask of kLanes<T> bits, the 32-bit words of its lanes in order.
 template <class T>
 struct CompressOrders {
-  uint64_t of_mask[1 << kLanes<T>] = {};
+  alignas(kBytes) int32_t of_mask[1 << kLanes<T>][8] = {};
   constexpr CompressOrders() {
     for (int mask = 0; mask < 1 << kLanes<T>; ++mask)
-      for (int word = 7; word >= 0; --word)
-        if (mask >> (word * 4 / sizeof(T)) & 1) of_mask[mask] = of_mask[mask] << 8 | word;
+      for (int word = 0, count = 0; word < 8; ++word)
+        if (mask >> (word * 4 / sizeof(T)) & 1) of_mask[mask][count++] = word;
   }
 };
 #endif
@@ -195,8 +219,7 @@ DIMKRUM_INLINE int compress(T* to, V vector, uint32_t bits) {
   return __builtin_popcount(bits);
 #elif defined(__AVX2__)
   static constexpr CompressOrders<T> kOrders;
-  const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kOrders.of_mask[bits]));
-  store_bytes(to, _mm256_permutevar8x32_epi32(__m256i(vector), order));
+  store_bytes(to, _mm256_permutevar8x32_epi32(__m256i(vector), load_bytes<__m256i>(kOrders.of_mask[bits])));
   return __builtin_popcount(bits);
 #else
   int count = 0;

@@ -15,14 +15,15 @@ inline int threads_for(int64_t gaps, const Context& context) {
   return min_of(gaps / kGapsPerThread + 1, context.num_threads);
 }
 
-template <class Work>
+template <class Work, int StepVectors = 4>
 struct KeyLanes {
   using F = Format<Work>;
   using Key = KeyOf<Work>;
   using Keys = simd::Vec<Key>;
   using Unsigned = simd::Vec<std::make_unsigned_t<Key>>;
   static constexpr int kLanes = simd::kLanes<Work>;
-  static constexpr int kStepVectors = 4, kStep = kStepVectors * kLanes;  // a client's step of the scan stays in registers
+  // A client's step of the scan stays in registers.
+  static constexpr int kStepVectors = StepVectors, kStep = kStepVectors * kLanes;
 
   DIMKRUM_INLINE static Keys all(int64_t key) { return Keys{} + Key(key); }
   DIMKRUM_INLINE static Keys gaps(simd::Vec<Work> a, simd::Vec<Work> b) { return Keys(a - b) & F::kMagnitude; }
@@ -44,9 +45,15 @@ struct KeyLanes {
   template <class Visit>
   DIMKRUM_INLINE static void for_each(const Key* keys, int64_t count, Visit visit) {
     int64_t at = 0;
+#pragma GCC unroll 4
     for (; at + kLanes <= count; at += kLanes) visit(simd::load_bytes<Keys>(keys + at));
     if (at < count) visit(Keys(simd::load_first<Work>(reinterpret_cast<const Work*>(keys + at), count - at)));
   }
 };
+
+// A two-sided scan has no screen to keep in registers, so narrow vectors can take twice as many to a step, which
+// halves the step's fixed costs.
+template <class Work, bool kTwoSided>
+using ScanLanes = KeyLanes<Work, (kTwoSided && simd::kBytes < 64) ? 8 : 4>;
 
 }  // namespace dimkrum::topk

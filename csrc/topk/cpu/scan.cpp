@@ -22,8 +22,8 @@ constexpr int kStretchBytes = 1024, kPrefetchBytes = kStretchBytes + 256;
 constexpr int64_t kRangeBytes = 8 << 20, kMinRangeColumns = 8192;
 
 template <class Work, bool kTwoSided>
-class TileScan : KeyLanes<Work> {
-  using L = KeyLanes<Work>;
+class TileScan : ScanLanes<Work, kTwoSided> {
+  using L = ScanLanes<Work, kTwoSided>;
   using typename L::Key, typename L::Keys;
   using L::kLanes, L::kStep, L::kStepVectors;
   using Values = simd::Vec<Work>;
@@ -118,7 +118,7 @@ class TileScan : KeyLanes<Work> {
         unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
           const Values values = load(row, v);
           *reinterpret_cast<Values*>(step_[row] + v * kLanes) = values;
-          overlap.add(v, values, reach);
+          if (!kTwoSided) overlap.add(v, values, reach);
         });
       }
       return overlap;
@@ -170,7 +170,7 @@ class TileScan : KeyLanes<Work> {
   }
 
   // Returns how many gaps the pair has staged in all.
-  DIMKRUM_INLINE int stage(int number, const Keys (&gaps)[4], bool stages_all) {
+  DIMKRUM_INLINE int stage(int number, const Keys (&gaps)[kStepVectors], bool stages_all) {
     const Keys limit = L::all(limits_[number]);
     int count = num_staged_[number];
     const auto append = [&](Keys keys) DIMKRUM_INLINE_LAMBDA {
@@ -181,8 +181,10 @@ class TileScan : KeyLanes<Work> {
     // Where survivors are rare, a lane seldom has two, and its largest gap stands for all four.
     const Keys first = max_of(gaps[0], gaps[1]), second = max_of(gaps[2], gaps[3]);
     const Keys runner_up = max_of(min_of(first, second), max_of(min_of(gaps[0], gaps[1]), min_of(gaps[2], gaps[3])));
-    if (kTwoSided || simd::greater_bits(runner_up, limit)) unrolled<4>([&](int v) DIMKRUM_INLINE_LAMBDA { append(gaps[v]); });
-    else append(max_of(first, second));
+    if (kTwoSided || simd::greater_bits(runner_up, limit))
+      unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA { append(gaps[v]); });
+    else
+      append(max_of(first, second));
     return num_staged_[number] = count;
   }
 

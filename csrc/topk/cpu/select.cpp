@@ -17,6 +17,19 @@ KeyOf<Work> largest_key(const KeyOf<Work>* keys, int64_t count) {
   return largest;
 }
 
+template <class Work, class L = KeyLanes<Work>>
+DIMKRUM_INLINE int64_t count_above(const KeyOf<Work>* keys, int64_t count, typename L::Keys pivot) {
+  int64_t larger = 0;
+  if constexpr (simd::kHasMasks) {
+    L::for_each(keys, count, [&](auto vector) { larger += __builtin_popcount(simd::greater_bits(vector, pivot)); });
+  } else {
+    typename L::Keys by_lane{};
+    L::for_each(keys, count, [&](auto vector) { simd::add_where(vector > pivot, by_lane, 1); });
+    larger = L::total(by_lane);
+  }
+  return larger;
+}
+
 // The rank-th largest key, known to lie in [least, most]. A search by SIMD counts makes several passes, but
 // with no branches it is several times as fast as std::nth_element.
 template <class Work>
@@ -28,8 +41,7 @@ KeyOf<Work> kth_largest(const KeyOf<Work>* keys, int64_t count, int64_t rank, Ke
     const double share = interpolates ? (num_from_least - rank + 0.5) / inside : 0.5;
     const KeyOf<Work> middle = least + min_of<KeyOf<Work>>(share * (most - least), most - least - 1);
     const auto pivot = L::all(middle);
-    int64_t larger = 0;
-    L::for_each(keys, count, [&](auto vector) { larger += __builtin_popcount(simd::greater_bits(vector, pivot)); });
+    const int64_t larger = count_above<Work>(keys, count, pivot);
     if (larger == rank - 1) {  // the answer is the largest of the rest
       typename L::Keys rest{};
       L::for_each(keys, count, [&](auto vector) { rest = max_of(rest, vector > pivot ? rest : vector); });

@@ -25,7 +25,7 @@ class LimbSum : KeyLanes<float> {
     using Halves = simd::Vec<uint16_t>;
     const Unsigned limb = Unsigned(Halves(position) * 171 >> 12), shift = position - Unsigned(Halves(limb) * kLimbBits);
     pieces_[count_++] = {limb, (mantissa << shift) & uint32_t(kLimbMask), mantissa >> (kLimbBits - shift)};
-    terms_ = keys > bound_ ? terms_ + 1 : terms_;
+    simd::add_where(keys > bound_, terms_, 1);
   }
 
   template <class Replay>
@@ -35,8 +35,8 @@ class LimbSum : KeyLanes<float> {
     for (int at = 0; at < count_; ++at)
       unrolled<kLimbs - 1>([&](int i) DIMKRUM_INLINE_LAMBDA {
         const Pieces& pieces = pieces_[at];
-        low[i] = pieces.limb == uint32_t(i) ? low[i] + pieces.low : low[i];
-        high[i + 1] = pieces.limb == uint32_t(i) ? high[i + 1] + pieces.high : high[i + 1];
+        simd::add_where(pieces.limb == uint32_t(i), low[i], pieces.low);
+        simd::add_where(pieces.limb == uint32_t(i), high[i + 1], pieces.high);
       });
     unrolled<kLimbs>([&](int i) DIMKRUM_INLINE_LAMBDA { sum_.limbs[i] += total(low[i] + high[i]); });
     return total(terms_);
@@ -67,8 +67,8 @@ class SumAbove : KeyLanes<Work> {
 
   DIMKRUM_INLINE void add(Keys keys) {
     quick_.add(Unsigned(keys), Unsigned(L::all(window_)), keys > below_window_);
-    counts_ = keys > bound_ ? counts_ + 1 : counts_;
-    counts_ = keys > below_window_ ? counts_ + (1 << 16) : counts_;
+    simd::add_where(keys > bound_, counts_, 1);
+    simd::add_where(keys > below_window_, counts_, 1 << 16);
     most_ = max_of(most_, keys);
   }
 

@@ -9,8 +9,8 @@ namespace dimkrum::topk {
 
 // begin() and drain() return the pair's limit: from then on, only keys above it need to be staged.
 template <class Work, bool kTwoSided>
-class PairTally : KeyLanes<Work> {
-  using L = KeyLanes<Work>;
+class PairTally : ScanLanes<Work, kTwoSided> {
+  using L = ScanLanes<Work, kTwoSided>;
   using typename L::F, typename L::Key, typename L::Keys;
   using L::kLanes;
 
@@ -79,8 +79,8 @@ class PairTally : KeyLanes<Work> {
       most = max_of(most, gaps);
       if constexpr (kTwoSided) sum.add(gaps);
       if (only_sums) return;
-      num_found += simd::compress(found_ + num_found, gaps, simd::greater_bits(gaps, low) & simd::greater_bits(high, gaps));
-      at_low = gaps == low ? at_low + 1 : at_low, at_high = gaps == high ? at_high + 1 : at_high;
+      num_found += simd::compress(found_ + num_found, gaps, simd::between_bits(gaps, low, high));
+      simd::add_where(gaps == low, at_low, 1), simd::add_where(gaps == high, at_high, 1);
     });
     num_found_ = num_found;
     if (simd::greater_bits(most, L::all(F::kInfinity - 1))) {
