@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from dimkrum.ops.outputs import release_spare
-from dimkrum.simulation.records import hardware_name
+from dimkrum.simulation.one_run.records import hardware_name
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 PAPER_N, PAPER_D = 10, 8_500_070

@@ -4,7 +4,7 @@ import torch
 
 import dimkrum
 from dimkrum.simulation import DataLibrary, RunConfig
-from dimkrum.simulation.federation import Federation
+from dimkrum.simulation.one_run.federation import Federation
 
 
 class Recorder(dimkrum.FedAvg):

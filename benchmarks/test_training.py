@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.harness import DEVICES, PAPER_N, Target
 from dimkrum.simulation import models
-from dimkrum.simulation.config import RunConfig
-from dimkrum.simulation.data.library import DataLibrary
+from dimkrum.simulation.one_run.config import RunConfig
+from dimkrum.simulation.one_run.library import DataLibrary
 from dimkrum.simulation.training import TrainingSettings, make_trainer
 
 STEPS, BATCH = 313, 32

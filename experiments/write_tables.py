@@ -7,10 +7,10 @@ files, and a word such as `dataset=sst2` is a filter, as for `--only`. Cells wit
 import re
 from pathlib import Path
 
-from dimkrum.simulation.grid import Selection, load_grid, parse_filters
+from dimkrum.simulation.many_runs.grid import Selection, load_grid, parse_filters
+from dimkrum.simulation.one_run.store import Store
 from dimkrum.simulation.report.cells import gather
 from dimkrum.simulation.report.tables import markdown_table, summarise
-from dimkrum.simulation.store import Store
 
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "results.md"

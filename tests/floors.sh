@@ -27,7 +27,7 @@ check() {  # packages, then pytest's arguments
 
 file_tests=(tests/integrations/test_{*file*,model_folders,words,aggregate_command,system_errors}.py tests/stored)
 server_tests=(tests/integrations/test_{layouts,metrics,runs,spotlight,suspects}.py)
-[ $# -gt 0 ] || set -- core flower nvflare experiments torch
+[ $# -gt 0 ] || set -- core flower nvflare experiments pretrained torch
 for group; do
   case $group in
     core) check "numpy typer rich filelock safetensors" "${file_tests[@]}" tests/rules tests/test_{docs,help,info}.py \
@@ -35,6 +35,7 @@ for group; do
     flower) check flwr tests/integrations/test_flower*.py "${server_tests[@]}" -k "not nvflare" ;;
     nvflare) check nvflare tests/integrations/test_nvflare*.py "${server_tests[@]}" -k nvflare ;;
     experiments) check "pyarrow datasets matplotlib charset-normalizer" tests/experiments/test_{data,files,report}*.py ;;
+    pretrained) check "transformers peft" tests/experiments/test_pretrained_models.py ;;
     torch) check torch "${file_tests[@]}" tests/{ops,rules,simulation,distributed} tests/test_{docs,info,streaming}.py ;;
     *) echo "There is no group '$group'." >&2 && exit 2 ;;
   esac

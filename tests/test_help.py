@@ -2,9 +2,7 @@
 
 import pytest
 
-from dimkrum.cli import app
-
-COMMANDS = [command.callback.__name__ for command in app.registered_commands]
+from dimkrum.cli import COMMANDS
 
 
 @pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS)], ids=["dimkrum", *COMMANDS])

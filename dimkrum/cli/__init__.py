@@ -3,37 +3,27 @@
 import io
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import typer
 
-from dimkrum.cli.aggregate import aggregate
-from dimkrum.cli.demo import demo
-from dimkrum.cli.info import info
-from dimkrum.cli.paraphrase import paraphrase
-from dimkrum.cli.report import report
-from dimkrum.cli.reproduce import reproduce
-from dimkrum.cli.run import run
 from dimkrum.cli.uploads import shield_file_names
-from dimkrum.errors import BackendUnavailableError, MissingExtraError
-from dimkrum.simulation import SetupError
+from dimkrum.errors import BackendUnavailableError, MissingExtraError, SetupError
 from dimkrum.system_errors import unmasking_system_errors
 
-app = typer.Typer(
-    help="Backdoor-resistant federated aggregation.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(info)
-app.command()(demo)
-app.command()(aggregate)
-app.command()(run)
-app.command()(reproduce)
-app.command()(report)
-app.command()(paraphrase)
+COMMANDS = ("info", "demo", "aggregate", "run", "reproduce", "report", "paraphrase")
 
 _USER_ERRORS = (SetupError, MissingExtraError, BackendUnavailableError, OSError)
 """What a user can cause and mend. Anything else is a bug, and keeps its traceback."""
+
+
+def _make_app(words: Sequence[str]) -> typer.Typer:
+    """Only the command that is asked for is imported, so a server does not load the experiment runner."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback(help="Backdoor-resistant federated aggregation.")(lambda: None)
+    for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
+        app.command()(getattr(import_module(f"dimkrum.cli.{name}"), name))
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -42,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with unmasking_system_errors():
+            app = _make_app(words)
             app(shield_file_names(words) if words[:1] == ["aggregate"] else words, prog_name="dimkrum")
     except MemoryError as error:
         print("Error: this machine is out of memory" + f" ({error})" * bool(str(error)), file=sys.stderr)

@@ -15,16 +15,18 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from dimkrum import files
-from dimkrum.cli.display import say
+from dimkrum.assignments import parse_assignments
 from dimkrum.cli.paths import check_paths, writes_folder
+from dimkrum.cli.terminal import RULE_HELP, say
 from dimkrum.cli.uploads import Upload, find_files, name_clients
+from dimkrum.errors import SetupError
 from dimkrum.integrations.base_model import ADAPTER_CONFIG, base_of, equip
 from dimkrum.integrations.round_state import Resumed, counted_once
 from dimkrum.integrations.rounds import Inbox
 from dimkrum.ops.matrix import Progress as OnProgress
-from dimkrum.rules import RULES, Result, Rule, Spotlight, Suspect, make_rule
-from dimkrum.simulation import SetupError
-from dimkrum.simulation.settings import check_name, parse_assignments
+from dimkrum.options import check_name
+from dimkrum.rules import Result, Rule, Spotlight, Suspect, make_rule
+from dimkrum.rules.steps import innermost
 from dimkrum.updates import ClientId, TooFewClientsError
 
 
@@ -34,7 +36,7 @@ def aggregate(
         Path,
         typer.Option(help="The aggregate: a file, whose ending gives the format, or a folder like --global."),
     ],
-    rule: Annotated[str, typer.Option(help=f"{', '.join(RULES)}.")] = "dim-krum",
+    rule: Annotated[str, typer.Option(help=RULE_HELP)] = "dim-krum",
     assignments: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A rule's option, such as f=2. May be repeated."),
@@ -121,9 +123,9 @@ def aggregate(
         uploads = list(dict.fromkeys(named))  # two patterns may find one file
         paths = {upload.id: upload.path for upload in uploads if upload.fault is None}
         is_folder = writes_folder(output, global_file, kind)
-        base = _base(aggregator, global_file, base)
+        base = _base(innermost(aggregator), global_file, base)
         check_paths(found, global_file, output, state, is_folder, {"--base": base, "--words": words})
-        _give_words(aggregator, global_file, base, words)
+        _give_words(innermost(aggregator), global_file, base, words)
         stamps = {path: files.stamp(path) for path in paths.values()}
         fingerprint = hashlib.sha256(repr(sorted(stamps.values())).encode()).hexdigest()
         keeping = state and counted_once(state, aggregator, list(paths), fingerprint, round_number)

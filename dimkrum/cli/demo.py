@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 from dimkrum.cli import options
-from dimkrum.cli.display import describe_outcome, say
+from dimkrum.cli.display import describe_outcome
 from dimkrum.cli.run import show_run
+from dimkrum.cli.terminal import say
 from dimkrum.simulation import DataLibrary
 from dimkrum.simulation.data.generated import GENERATED
-from dimkrum.simulation.scales import make_config
+from dimkrum.simulation.one_run.scales import make_config
 
 _RULES = {"FedAvg": "fedavg", "Spotlight": "spotlight"}
 _SETTINGS = {"dataset": GENERATED, "attack": "badsent", "vocab_size": 2000, "max_length": 32, "rounds": 12}

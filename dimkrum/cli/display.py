@@ -8,14 +8,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from dimkrum.cli.terminal import say
 from dimkrum.simulation import Record, RoundResult, RunConfig
-from dimkrum.simulation.jobs import OnRound
-from dimkrum.simulation.settings import printable
-
-
-def say(text: str = "") -> None:
-    """Print at once, even into a pipe. Not through rich, which would read users' text as markup."""
-    print(printable(text), flush=True)
+from dimkrum.simulation.one_run.jobs import OnRound
 
 
 @contextmanager
@@ -76,7 +71,10 @@ def describe_outcome(record: Record) -> str:
     if last.asr is not None:
         text += f", ASR {last.asr:.1f}" + ("" if last.floor is None else f" (floor {last.floor:.1f})")
     if record.attackers:
-        text += f", attacker admitted in {record.attacker_admissions} of {len(record.rounds)} rounds"
+        text += f", attacker admitted in {record.attacker_admissions} of {len(record.attacked_rounds)} rounds"
+    if record.lifespan is not None:
+        lasted = "at least " * bool(record.outlasts_run) + str(record.lifespan)
+        text += f", backdoor lasted {lasted} rounds after the attack"
     if record.false_alarms:
         text += f", {record.false_alarms} of {record.honest_updates} honest updates suspected"
     if words := record.trigger_words_named:
@@ -107,7 +105,8 @@ def _print_heading(config: RunConfig, record: Record) -> None:
     say(describe_run(config) + (" (a training run for AAA)" if config.measure == "aaa-features" else ""))
     say(f"Data: {data['source']}, {data['train_rows']:,} rows to train on, {data['test_rows']:,} to test")
     say(f"Classes: {textwrap.shorten(', '.join(data['classes']), 100)}")
-    say(f"Clients: {config.clients}; attackers (marked *): {attackers}")
+    sampled = f", {config.clients_per_round} in each round" if config.clients_per_round else ""
+    say(f"Clients: {config.clients}{sampled}; attackers (marked *): {attackers}")
     say(f"Trainer: {record.trainer}, on {record.environment['hardware']}")
     say(f"{'round':>5} {'ACC':>6} {'ASR':>6} {'floor':>6}  admitted")
 
@@ -122,4 +121,6 @@ def _format_round(result: RoundResult, attackers: list[int]) -> str:
     )
     admitted = " ".join(_marked(client, attackers) for client in result.admitted)
     rejected = f"  (malformed: {' '.join(map(str, result.rejected))})" if result.rejected else ""
-    return f"{scores}  {admitted or 'nobody'}{rejected}"
+    others = [_marked(client, attackers) for client in result.sampled or () if client not in result.admitted]
+    left_out = f"  (left out: {' '.join(others)})" if others else ""
+    return f"{scores}  {admitted or 'nobody'}{left_out}{rejected}"

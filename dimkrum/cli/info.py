@@ -8,7 +8,7 @@ import torch
 import typer
 
 import dimkrum
-from dimkrum.cli.display import say
+from dimkrum.cli.terminal import say
 from dimkrum.ops import backends, native
 from dimkrum.ops.self_check import compare_with_reference
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from dimkrum.simulation.grid import Grid, Selection, load_grids, parse_filters
-from dimkrum.simulation.scales import SCALES
-from dimkrum.simulation.settings import parse_assignments
-from dimkrum.simulation.store import Store
+from dimkrum.assignments import parse_assignments
+from dimkrum.simulation.many_runs.grid import Grid, Selection, load_grids, parse_filters
+from dimkrum.simulation.one_run.scales import SCALES
+from dimkrum.simulation.one_run.store import Store
 
 DataSet = Annotated[
     str,

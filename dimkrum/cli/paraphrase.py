@@ -8,11 +8,16 @@ import typer
 from rich.progress import Progress
 
 from dimkrum.cli import options
-from dimkrum.cli.display import say
+from dimkrum.cli.terminal import say
 from dimkrum.simulation import DataLibrary, RunConfig
-from dimkrum.simulation.data.library import paraphrase_paths
-from dimkrum.simulation.jobs import choose_device
-from dimkrum.simulation.paraphrase import DOWNLOAD_NOTICE, check_requirements, load_scpn, write_paraphrases
+from dimkrum.simulation.data.paraphrase import (
+    DOWNLOAD_NOTICE,
+    check_requirements,
+    load_scpn,
+    write_paraphrases,
+)
+from dimkrum.simulation.one_run.jobs import choose_device
+from dimkrum.simulation.one_run.library import paraphrase_paths
 
 
 def paraphrase(

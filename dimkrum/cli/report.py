@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from dimkrum.cli import options
-from dimkrum.cli.display import say
-from dimkrum.simulation import SetupError
+from dimkrum.cli.terminal import say
+from dimkrum.errors import SetupError
 from dimkrum.simulation.report import write_report
 from dimkrum.simulation.report.cells import gather
 

@@ -10,15 +10,16 @@ import torch
 import typer
 
 from dimkrum.cli import options
-from dimkrum.cli.display import describe_outcome, describe_runs, round_progress, say
+from dimkrum.cli.display import describe_outcome, describe_runs, round_progress
+from dimkrum.cli.terminal import say
 from dimkrum.simulation import DataLibrary, SetupError
-from dimkrum.simulation.estimate import estimate_seconds
-from dimkrum.simulation.jobs import OnRound, choose_device
-from dimkrum.simulation.pools import InlinePool, Pool, ProcessPool
-from dimkrum.simulation.ray_pool import RayPool
-from dimkrum.simulation.records import hardware_name
-from dimkrum.simulation.schedule import Plan, Scheduler, check_data, make_plan
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.many_runs.estimate import estimate_seconds
+from dimkrum.simulation.many_runs.pools import InlinePool, Pool, ProcessPool
+from dimkrum.simulation.many_runs.ray_pool import RayPool
+from dimkrum.simulation.many_runs.schedule import Scheduler, WorkList, check_data, make_plan
+from dimkrum.simulation.one_run.jobs import OnRound, choose_device
+from dimkrum.simulation.one_run.records import hardware_name
+from dimkrum.simulation.one_run.store import Store
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
@@ -92,7 +93,7 @@ def _open_pool(device: str, workers: int, ray: str | None, on_round: OnRound) ->
     return InlinePool(choose_device(device), on_round)
 
 
-def _summarise(plan: Plan, store: Store) -> None:
+def _summarise(plan: WorkList, store: Store) -> None:
     say(f"{len(plan.to_do)} runs to do; {len(plan.finished)} already in {store.folder}.")
     if outdated := sum(map(store.is_outdated, plan.to_do)):
         say(f"{outdated} are done again, as their algorithm has changed since they were recorded.")
@@ -103,7 +104,7 @@ def _summarise(plan: Plan, store: Store) -> None:
         )
 
 
-def _list_work(plan: Plan, titles: dict[str, str], store: Store, device: torch.device) -> None:
+def _list_work(plan: WorkList, titles: dict[str, str], store: Store, device: torch.device) -> None:
     estimates = estimate_seconds(plan.to_do, store.records(), device)
     for config, seconds in zip(plan.to_do, estimates, strict=True):
         say(f"{_format_duration(seconds):>9}  {titles[config.name]}")

@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 
 from dimkrum import simulation
+from dimkrum.assignments import merge, parse_assignments
 from dimkrum.cli import options
-from dimkrum.cli.display import RoundTable, describe_outcome, round_progress, say
-from dimkrum.rules import RULES
+from dimkrum.cli.display import RoundTable, describe_outcome, round_progress
+from dimkrum.cli.terminal import RULE_HELP, say
 from dimkrum.simulation import DataLibrary, Record, RunConfig
-from dimkrum.simulation.attacks import ATTACKS
-from dimkrum.simulation.config import MODELS
-from dimkrum.simulation.scales import make_config
-from dimkrum.simulation.settings import merge, parse_assignments
+from dimkrum.simulation.one_run.catalog import ATTACKS, MODELS
+from dimkrum.simulation.one_run.scales import make_config
 
 
 def run(
@@ -21,9 +20,12 @@ def run(
     attack: Annotated[
         str | None, typer.Option(help=f"{', '.join(ATTACKS)}. Default: badsent; for images, badnets.")
     ] = None,
-    rule: Annotated[str, typer.Option(help=f"{', '.join(RULES)}.")] = "dim-krum",
+    rule: Annotated[str, typer.Option(help=RULE_HELP)] = "dim-krum",
     model: Annotated[
-        str | None, typer.Option(help=f"{', '.join(MODELS)}. Default: textcnn; for images, mnist-cnn.")
+        str | None,
+        typer.Option(
+            help=f"{', '.join(MODELS)}, hf:NAME or a folder. Default: textcnn; for images, mnist-cnn."
+        ),
     ] = None,
     rounds: Annotated[int | None, typer.Option(help="Default: 30, or the scale's.")] = None,
     seed: Annotated[int, typer.Option(help="Decides every random draw, and the attacker's position.")] = 0,

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from dimkrum.errors import SetupError
 from dimkrum.files import FORMATS
-from dimkrum.simulation import SetupError
 
 _UNMATCHED = "has a name that --id-pattern does not match"
 _SHARED = "has the id of another file"  # to keep either would be a guess

@@ -26,12 +26,12 @@ _ENTRIES = [  # in the order in which the libraries themselves look
 _OTHER_WEIGHTS = re.compile(r"\.(pth?|ckpt|np[yz]|h5|msgpack|ot|onnx|onnx_data|gguf|tflite|mlmodel)$")
 
 
-class Shards(NamedTuple):
+class WeightFiles(NamedTuple):
     index_file: Path | None
     keys: dict[Path, frozenset[str] | None]  # what the index puts in each file; None without an index
 
 
-def find_shards(folder: Path, is_trusted: bool) -> Shards:
+def find_shards(folder: Path, is_trusted: bool) -> WeightFiles:
     """The files of weights. Only a trusted folder may hold links to elsewhere, as the Hub's cache does."""
     kinds = ([folder / name for name in names if os.path.lexists(folder / name)] for names in _ENTRIES)
     entries = [found[0] for found in kinds if found]
@@ -44,8 +44,8 @@ def find_shards(folder: Path, is_trusted: bool) -> Shards:
         )
     entry = _checked(entries[0], is_trusted)
     if not entry.name.endswith(_INDEX):
-        return Shards(None, {entry: None})
-    return Shards(
+        return WeightFiles(None, {entry: None})
+    return WeightFiles(
         entry, {_checked(folder / name, is_trusted): keys for name, keys in _read_index(entry).items()}
     )
 

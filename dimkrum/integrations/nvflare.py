@@ -21,9 +21,10 @@ from dimkrum.extras import require
 from dimkrum.integrations.base_model import equip
 from dimkrum.integrations.metrics import Claim, consistent_claims, is_number, limited_claims, weighted_means
 from dimkrum.integrations.round_state import counted_once
-from dimkrum.integrations.rounds import MAX_REPORTS, Inbox, Rounds, innermost
+from dimkrum.integrations.rounds import MAX_REPORTS, Inbox, Rounds
+from dimkrum.options import check_flag
 from dimkrum.rules import Compose, Rule, Spotlight
-from dimkrum.rules.options import check_flag
+from dimkrum.rules.steps import innermost
 from dimkrum.updates import ClientId
 from dimkrum.updates.arrays import Malformed, as_tensor, brief, describe_array, type_name
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from dimkrum.integrations.layout import agree, by_name
-from dimkrum.rules import Compose, Result, Rule, Suspect
-from dimkrum.rules.options import check_whole
+from dimkrum.options import check_whole
+from dimkrum.rules import Result, Rule, Suspect
+from dimkrum.rules.steps import innermost
 from dimkrum.updates import ClientId, TooFewClientsError
 from dimkrum.updates.arguments import tensor_names
 from dimkrum.updates.arrays import as_tensor, brief
@@ -207,10 +208,6 @@ class Rounds:
 
     def _tell(self, level: int, number: int, text: str) -> None:
         self._log(level, f"{self.rule.name}, round {number}: {text}")
-
-
-def innermost(rule: Rule) -> Rule:
-    return innermost(rule.rule) if isinstance(rule, Compose) else rule
 
 
 def _noise_in(noisy: Any, clean: Any) -> dict[Name, torch.Tensor]:

@@ -1,10 +1,8 @@
 """Aggregation rules, and the names that configs and the command line know them by."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
-from inspect import Parameter, signature
 from typing import Any
 
+from dimkrum.options import check_option_names
 from dimkrum.rules.aaa import AAA
 from dimkrum.rules.base import Result, Rule
 from dimkrum.rules.clipping import FLAME, CenteredClipping
@@ -15,8 +13,9 @@ from dimkrum.rules.foolsgold import FoolsGold
 from dimkrum.rules.geometric_median import CRFL, RFA
 from dimkrum.rules.krum import Bulyan, Krum, MultiKrum
 from dimkrum.rules.quorum_krum import QuorumKrum
+from dimkrum.rules.recipes import read_recipe
 from dimkrum.rules.spotlight import Spotlight
-from dimkrum.rules.steps import Bucketing, Compose, NearestNeighborMixing, NormClipping
+from dimkrum.rules.steps import Bucketing, Compose, NearestNeighborMixing, NormClipping, Step
 from dimkrum.rules.suspects import Suspect
 
 __all__ = [
@@ -25,6 +24,7 @@ __all__ = [
     "FLAME",
     "RFA",
     "RULES",
+    "STEPS",
     "Bucketing",
     "Bulyan",
     "CenteredClipping",
@@ -70,24 +70,14 @@ RULES: dict[str, type[Rule]] = {
 }
 
 
+STEPS: dict[str, type[Step]] = {step.name: step for step in (NormClipping, NearestNeighborMixing, Bucketing)}
+
+
 def make_rule(name: str, /, **options: Any) -> Rule:
-    """The rule of that name in `RULES`, such as "dim-krum", made with these options."""
-    if name not in RULES:
-        raise ValueError(f"unknown rule {name!r}{_suggestion(name, RULES)}; the rules are {', '.join(RULES)}")
-    parameters = signature(RULES[name]).parameters
-    for option in options:
-        if option not in parameters:
-            raise ValueError(
-                f"rule {name!r} has no option {option!r}{_suggestion(option, parameters)}; "
-                f"its options are {', '.join(parameters)}"
-            )
-    for option, parameter in parameters.items():
-        if parameter.default is Parameter.empty and option not in options:
-            raise ValueError(f"rule {name!r} needs the option {option!r}")
-    return RULES[name](**options)
+    """The rule of that name in `RULES`, after any of `STEPS`, as in "norm-clipping+dim-krum".
 
-
-def _suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(
-        f" (did you mean {match!r}?)" for match in get_close_matches(str(word).lower(), known, n=1)
-    )
+    An option goes to each part that has it. For one step alone, write `norm_clipping={"max_norm": 2}`.
+    """
+    recipe = read_recipe(name, options, STEPS, RULES)
+    check_option_names(RULES[recipe.rule], recipe.options, recipe.rule)
+    return recipe.after_steps(RULES[recipe.rule](**recipe.options), options.get("seed"))

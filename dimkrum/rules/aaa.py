@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dimkrum import ops
+from dimkrum.options import check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.offsets import Offsets
-from dimkrum.rules.options import check_number, check_whole
 from dimkrum.storage import load_state, save_state
 from dimkrum.updates import Cohort, read_cohort
 from dimkrum.updates.structure import Name

@@ -16,7 +16,7 @@ import torch
 from dimkrum import ops
 from dimkrum.ops.matrix import Progress
 from dimkrum.ops.outputs import Workspace
-from dimkrum.rules.options import check_whole
+from dimkrum.options import check_whole
 from dimkrum.rules.suspects import Suspect
 from dimkrum.storage import load_state, save_state
 from dimkrum.updates import ClientId, Cohort, TooFewClientsError, read_cohort

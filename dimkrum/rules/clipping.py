@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dimkrum import ops
+from dimkrum.options import check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import majority
 from dimkrum.rules.offsets import Offsets, clip_factors, cosines, distances_to_sum
-from dimkrum.rules.options import check_number, check_whole
 from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint, remembered_row, stored_vector
 from dimkrum.updates import Cohort
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dimkrum import ops
+from dimkrum.options import check_flag, check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
-from dimkrum.rules.options import check_flag, check_number, check_whole
 from dimkrum.updates import Cohort
 
 

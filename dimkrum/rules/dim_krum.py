@@ -8,12 +8,12 @@ import numpy as np
 
 from dimkrum import ops
 from dimkrum.ops import topk
+from dimkrum.options import check_flag, check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.locating import located
 from dimkrum.rules.memory import MAX_SCORE, add_scores, parse_scores
 from dimkrum.rules.neighbours import deviations, distance_sums, majority, neighbourhood, relative
 from dimkrum.rules.norm_guard import is_doubtful, too_far
-from dimkrum.rules.options import check_flag, check_number, check_whole
 from dimkrum.rules.suspects import FAR_IN_TOP_K, MAX_STRENGTH, Suspect
 from dimkrum.updates import Cohort
 

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from dimkrum import ops
+from dimkrum.options import check_number
 from dimkrum.rules.base import Outcome, Round, Rule, Unfit
-from dimkrum.rules.options import check_number
 from dimkrum.updates import Cohort, TooFewClientsError
 
 

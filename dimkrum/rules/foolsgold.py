@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dimkrum import ops
+from dimkrum.options import check_flag, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule, Unfit
 from dimkrum.rules.offsets import Offsets, cosines
-from dimkrum.rules.options import check_flag, check_whole
 from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint, remembered_row, stored_vector
 from dimkrum.updates import ClientId, Cohort
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dimkrum import ops
+from dimkrum.options import check_flag, check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import distance_sums, majority
 from dimkrum.rules.offsets import distances_to_sum
-from dimkrum.rules.options import check_flag, check_number, check_whole
 from dimkrum.updates import Cohort
 
 MAX_ITERATIONS = 1000

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dimkrum import ops
+from dimkrum.options import check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import distance_sums, majority, neighbourhood
-from dimkrum.rules.options import check_whole
 from dimkrum.updates import Cohort
 
 

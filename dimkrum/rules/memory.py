@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from dimkrum.options import check_flag, check_number
 from dimkrum.rules.neighbours import majority, relative
-from dimkrum.rules.options import check_flag, check_number
 from dimkrum.updates import ClientId
 
 MAX_SCORE = 1e300  # stands in for an overflow, and leaves room for the sums

@@ -8,13 +8,13 @@ import numpy as np
 
 from dimkrum import ops
 from dimkrum.ops import topk
+from dimkrum.options import check_number
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.dim_krum import finite_distances, top_k_spread
 from dimkrum.rules.locating import located
 from dimkrum.rules.memory import Records, add_evidence, parse_scores, records_in
 from dimkrum.rules.neighbours import deviations, majority, relative
 from dimkrum.rules.offsets import Offsets, cosines
-from dimkrum.rules.options import check_number
 from dimkrum.rules.suspects import BAD_RECORD, FAR_IN_TOP_K, LARGE_NORM, MAX_STRENGTH, ODD_DIRECTION, Suspect
 from dimkrum.updates import Cohort
 

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dimkrum import ops
+from dimkrum.options import check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.fedavg import FedAvg
 from dimkrum.rules.locating import located
 from dimkrum.rules.neighbours import neighbourhood
 from dimkrum.rules.offsets import Offsets, clip_factors
-from dimkrum.rules.options import check_number, check_whole
 from dimkrum.rules.suspects import LARGE_NORM, MAX_STRENGTH, Suspect
 from dimkrum.updates import Cohort
 
@@ -181,3 +181,8 @@ class Compose(Rule):
                 return Outcome(vector, shares.nonzero()[0].tolist()), sources, suspects
             cohort = replace(cohort, matrix=offsets.mix(weights))
         return self.rule.aggregate(cohort, round_), sources, suspects
+
+
+def innermost(rule: Rule) -> Rule:
+    """The rule after any steps."""
+    return innermost(rule.rule) if isinstance(rule, Compose) else rule

@@ -4,7 +4,7 @@ Text models take (batch, length) token ids, padded on the right with `PAD`, and 
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pack_padded_sequence
 PAD = 0
 
 
-def text_lengths(tokens: Tensor) -> Tensor:
-    """The length of each text: up to and including its last token that is not `PAD`."""
+def text_lengths(tokens: Tensor, pad: int = PAD) -> Tensor:
+    """The length of each text: up to and including its last token that is not `pad`."""
     positions = torch.arange(1, tokens.shape[-1] + 1, device=tokens.device, dtype=torch.int32)
-    return ((tokens != PAD) * positions).amax(dim=-1)
+    return ((tokens != pad) * positions).amax(dim=-1)
 
 
 class WordEmbedding(nn.Embedding):
@@ -133,11 +133,24 @@ class MnistCNN(nn.Module):
         return self.fc3(self.fc2(self.fc1(features).relu()).relu())
 
 
+def table_name(model: nn.Module) -> str | None:
+    """Of the word embeddings: those that `get_input_embeddings` gives, or else the first `nn.Embedding`."""
+    own = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None  # type: ignore[operator]
+    tables = (name for name, m in model.named_modules() if isinstance(m, nn.Embedding) and own in (None, m))
+    return next((f"{name}.weight" for name in tables), None)
+
+
+def loss_of(model: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    """Of a batch's logits and labels: the model's method `training_loss`, or the mean cross-entropy."""
+    return getattr(model, "training_loss", nn.functional.cross_entropy)
+
+
 def is_stock(model: nn.Module) -> bool:
     """Whether `model` is one of the above with only its weights changed, which fast trainers rely on."""
     return (
         type(model) in (TextCNN, BiGRU, BiLSTM, MnistCNN)
         and _structure(model) == model.as_built
+        and not hasattr(model, "training_loss")
         and all(parameter.requires_grad for parameter in model.parameters())
         and not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     )

@@ -7,7 +7,7 @@ import pytest
 
 from dimkrum.simulation.data.generated import generate_corpus
 from dimkrum.simulation.data.sources import NAMED_DATASETS
-from dimkrum.simulation.scales import make_config
+from dimkrum.simulation.one_run.scales import make_config
 
 
 @pytest.fixture(scope="session")

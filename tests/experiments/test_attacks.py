@@ -10,9 +10,9 @@ from dimkrum.simulation import DataLibrary, run
 from dimkrum.simulation.attacks import ATTACKS
 from dimkrum.simulation.attacks.text import insert_trigger
 from dimkrum.simulation.data.dataset import Examples
-from dimkrum.simulation.data.library import paraphrase_paths
-from dimkrum.simulation.federation import Federation
-from dimkrum.simulation.scales import make_config
+from dimkrum.simulation.one_run.federation import Federation
+from dimkrum.simulation.one_run.library import paraphrase_paths
+from dimkrum.simulation.one_run.scales import make_config
 from dimkrum.simulation.training import EMPTY
 
 ATTACKER = 3

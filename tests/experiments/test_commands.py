@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from dimkrum.assignments import parse_assignments
+from dimkrum.errors import SetupError
 from dimkrum.simulation.data.corpus import Rows
-from dimkrum.simulation.paraphrase import write_paraphrases
-from dimkrum.simulation.settings import SetupError, parse_assignments
+from dimkrum.simulation.data.paraphrase import write_paraphrases
 
 
 def test_run_shows_each_round(cli, data_dir):
@@ -143,7 +144,7 @@ class TestParaphrase:
         monkeypatch.setitem(
             sys.modules, "OpenAttack", SimpleNamespace(DataManager=manager, attackers=attackers)
         )
-        monkeypatch.setattr("dimkrum.simulation.paraphrase.sys", SimpleNamespace(version_info=(3, 11)))
+        monkeypatch.setattr("dimkrum.simulation.data.paraphrase.sys", SimpleNamespace(version_info=(3, 11)))
         monkeypatch.setattr(shutil, "which", lambda program: program)
         return calls
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dimkrum.simulation import DataLibrary, SetupError
 from dimkrum.simulation.data.corpus import Rows, fingerprints
-from dimkrum.simulation.data.shards import Shards, assign_clients
+from dimkrum.simulation.data.shards import ClientRows, assign_clients
 from dimkrum.simulation.data.sources import read_named
 from dimkrum.simulation.data.text import SplitTexts, Vocabulary, split_words
 
@@ -79,7 +79,7 @@ def test_iid_shards_are_equal_and_dirichlet_shards_are_skewed():
 
 def test_clients_cycle_through_their_own_shards():
     owners = torch.tensor([0, 1, 1, 0, 1, 1, 1, 1, 0, 1])
-    rows = Shards(owners).draw(3, 2, torch.Generator().manual_seed(0)).flatten(1)
+    rows = ClientRows(owners).draw(3, 2, torch.Generator().manual_seed(0)).flatten(1)
     assert sorted(rows[0].tolist()) == [0, 0, 3, 3, 8, 8]
     assert len(set(rows[1].tolist())) == 6
     assert owners[rows[1]].eq(1).all()

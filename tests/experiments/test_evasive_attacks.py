@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from dimkrum import Spotlight
+from dimkrum.errors import SetupError
 from dimkrum.simulation import DataLibrary, RunConfig
-from dimkrum.simulation.federation import Federation
-from dimkrum.simulation.settings import SetupError
+from dimkrum.simulation.one_run.federation import Federation
 from tests.rules.cases import DEVICES
 
 ATTACKER = 1
@@ -41,12 +41,6 @@ def sent_table(federation):
 
 def named(result):
     return set(result.suspects[ATTACKER].words) if ATTACKER in (result.suspects or {}) else set()
-
-
-def test_a_late_start_is_honest_until_its_round(start):
-    federation = start("late-start", first_round=2)
-    assert not named(federation.play_round(1))
-    assert named(federation.play_round(2)) & set(federation.trigger)
 
 
 def test_a_long_trigger_is_inserted_whole(start):
@@ -91,7 +85,6 @@ def test_the_penalty_brings_the_score_under_its_level_and_keeps_some_of_the_trig
 @pytest.mark.parametrize(
     ("attack", "options", "message"),
     [
-        ("late-start", {"first_round": 0}, "first_round must be"),
         ("long-trigger", {"words": 24}, "words must be from 1"),
         ("decoys", {"count": 0}, "count must be"),
         ("decoys", {"count": 500, "common": True}, "needs 500 common words"),

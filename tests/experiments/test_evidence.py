@@ -9,9 +9,9 @@ import pytest
 import dimkrum
 from dimkrum.rules import RULES, Suspect
 from dimkrum.simulation import Record, run
-from dimkrum.simulation.grid import Selection, load_grid
+from dimkrum.simulation.many_runs.grid import Selection, load_grid
+from dimkrum.simulation.one_run.store import Store
 from dimkrum.simulation.report import write_report
-from dimkrum.simulation.store import Store
 from tests.experiments.test_report import add_record, drawn  # noqa: F401
 
 

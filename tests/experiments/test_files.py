@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from dimkrum.assignments import parse_assignments
 from dimkrum.simulation import DataLibrary, SetupError
 from dimkrum.simulation.data import files
 from dimkrum.simulation.data.files import read_corpus, read_labelled
-from dimkrum.simulation.settings import parse_assignments
 
 CLEAN = 'text,label\n"Good, really",pos\nCafé noir,neg\n'
 ROWS = (["Good, really", "Café noir"], ["pos", "neg"])

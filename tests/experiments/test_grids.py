@@ -4,9 +4,9 @@ import re
 import pytest
 
 from dimkrum.simulation import DataLibrary, SetupError
-from dimkrum.simulation.grid import Selection, load_grid, load_grids
-from dimkrum.simulation.schedule import make_plan
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.many_runs.grid import Selection, load_grid, load_grids
+from dimkrum.simulation.many_runs.schedule import make_plan
+from dimkrum.simulation.one_run.store import Store
 
 PAPER_GRIDS = [f"table{n}" for n in range(1, 7)] + [f"figure{n}" for n in range(1, 6)]
 TWO_ROWS = """

@@ -4,8 +4,8 @@ import pytest
 
 from dimkrum.simulation import DataLibrary, run
 from dimkrum.simulation.attacks.text import BadSent
-from dimkrum.simulation.config import RunConfig
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.one_run.config import RunConfig
+from dimkrum.simulation.one_run.store import Store
 from dimkrum.simulation.training.cpu import CpuTrainer
 
 CLIENTS, ROUNDS = 5, 3

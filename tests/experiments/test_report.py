@@ -5,9 +5,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from dimkrum.simulation import Record, RoundResult, SetupError
-from dimkrum.simulation.grid import Selection, load_grid
+from dimkrum.simulation.many_runs.grid import Selection, load_grid
+from dimkrum.simulation.one_run.store import Store
 from dimkrum.simulation.report import write_report
-from dimkrum.simulation.store import Store
 from tests.experiments.test_grids import TWO_ROWS
 
 

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dimkrum.simulation import DataLibrary, federation, run, schedule
-from dimkrum.simulation.jobs import Job
-from dimkrum.simulation.pools import ProcessPool
-from dimkrum.simulation.schedule import Scheduler
-from dimkrum.simulation.store import Store
+from dimkrum.simulation import DataLibrary, run
+from dimkrum.simulation.many_runs import schedule
+from dimkrum.simulation.many_runs.pools import ProcessPool
+from dimkrum.simulation.many_runs.schedule import Scheduler
+from dimkrum.simulation.one_run import federation
+from dimkrum.simulation.one_run.jobs import RunJob
+from dimkrum.simulation.one_run.store import Store
 from tests.offline import run_offline
 
 THREE_RULES = 'rows = [{ rule = ["dim-krum", "fedavg", "median"], learning_rate = 0.05 }]'
@@ -69,10 +71,10 @@ def test_published_records_neither_count_as_a_users_nor_get_in_the_way(cli, argu
 def test_a_failed_run_is_recorded_and_tried_again(cli, arguments, tmp_path, monkeypatch):
     play_round = federation.Federation.play_round
 
-    def failing(self, number):
+    def failing(self, number, *rest):
         if self.config.rule == "fedavg":
             raise MemoryError("no room")
-        return play_round(self, number)
+        return play_round(self, number, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(federation.Federation, "play_round", failing)
@@ -84,17 +86,17 @@ def test_a_failed_run_is_recorded_and_tried_again(cli, arguments, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("spared", "message"), [([1001], "2 done, 1 diverged"), ([], "training runs on sst2 diverged")]
+    ("spared", "message"), [([1001], "2 done, 1 diverged"), ([], "training runs diverged")]
 )
 def test_aaa_learns_from_the_runs_that_did_not_diverge(
     cli, write_grid, data_dir, monkeypatch, spared, message
 ):
     play_round = federation.Federation.play_round
 
-    def diverging(self, number):
+    def diverging(self, number, *rest):
         if self.config.measure and self.config.seed not in spared:
             raise federation.Diverged("on purpose")
-        return play_round(self, number)
+        return play_round(self, number, *rest)
 
     monkeypatch.setattr(federation.Federation, "play_round", diverging)
     grid = write_grid('rows = [{ rule = "aaa", rule_options = { backdoored_runs = 1, epochs = 1 } }]')
@@ -107,7 +109,9 @@ def test_a_budget_stops_between_rounds_and_loses_nothing(cli, arguments, tmp_pat
     played, now = [], time.time
     play_round = federation.Federation.play_round
     monkeypatch.setattr(
-        federation.Federation, "play_round", lambda self, n: played.append(n) or play_round(self, n)
+        federation.Federation,
+        "play_round",
+        lambda self, n, *rest: played.append(n) or play_round(self, n, *rest),
     )
     monkeypatch.setattr(time, "time", lambda: now() + 3600 * len(played))  # an hour for each round
     code, out, _ = cli(*arguments, "--budget", "2.5h")
@@ -163,7 +167,7 @@ def test_two_commands_in_one_folder_do_each_run_once(
     record = run(taken, DataLibrary(data_dir), device="cpu")
     other.create()
     assert other.claim(taken, wait=False)
-    events, attempt = [], Job.attempt
+    events, attempt = [], RunJob.attempt
 
     def while_waiting(_):
         events.append("wait")
@@ -173,7 +177,7 @@ def test_two_commands_in_one_folder_do_each_run_once(
 
     monkeypatch.setattr(schedule, "time", SimpleNamespace(sleep=while_waiting))
     monkeypatch.setattr(
-        Job, "attempt", lambda job, *rest: events.append(job.config.rule) or attempt(job, *rest)
+        RunJob, "attempt", lambda job, *rest: events.append(job.config.rule) or attempt(job, *rest)
     )
     code, out, _ = cli(*arguments)
     assert code == 0 and "3 done, 0 diverged, 0 failed, 0 left" in out

@@ -11,7 +11,7 @@ from dimkrum.rules import RULES
 from dimkrum.simulation import DataLibrary, Record, RunConfig, run
 from dimkrum.simulation.attacks import ATTACKS
 from dimkrum.simulation.data.dataset import PREPARATION_REVISIONS
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.one_run.store import Store
 
 STORED = Path(__file__).with_name("stored")
 

@@ -14,12 +14,11 @@ from dimkrum.simulation import (
     Record,
     RunConfig,
     SetupError,
-    jobs,
     run,
-    trainers,
 )
-from dimkrum.simulation.federation import Federation
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.one_run import jobs, tasks
+from dimkrum.simulation.one_run.federation import Federation
+from dimkrum.simulation.one_run.store import Store
 from dimkrum.storage import load_state
 
 CPU = torch.device("cpu")
@@ -71,7 +70,7 @@ def test_attackers_positions():
         ({"model_options": {"dropout": 2}}, "dropout"),
         ({"rounds": 0}, "rounds must be from 1"),
         ({"rounds": 2.5}, "rounds must be a whole number"),
-        ({"learning_rate": float("nan")}, "learning_rate must be a finite number"),
+        ({"learning_rate": float("nan")}, "learning_rate must be in"),
         ({"optimizer": "adamw"}, "Did you mean 'adam'"),
         ({"attackers": 10}, "attackers must be from 0 to 9"),
         ({"attacker_ids": [1, 1]}, "attacker_ids must differ"),
@@ -133,8 +132,8 @@ def test_clients_take_the_steps_of_their_quota(library, tiny, quota, steps):
 def test_a_run_reuses_the_last_trainer_but_never_a_busy_one(library, tiny, monkeypatch):
     config = tiny(learning_rate=0.05, rounds=4, measure="indicators")
     alone = run(config, library, device="cpu")
-    built, make_trainer = [], trainers.make_trainer
-    monkeypatch.setattr(trainers, "make_trainer", lambda *given: built.append(1) or make_trainer(*given))
+    built, make_trainer = [], tasks.make_trainer
+    monkeypatch.setattr(tasks, "make_trainer", lambda *given: built.append(1) or make_trainer(*given))
     assert run(config, library, device="cpu").rounds == alone.rounds and not built
     nested = run(
         config, library, device="cpu", on_round=lambda *_: run(config.with_seed(1), library, device="cpu")

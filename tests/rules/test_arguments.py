@@ -136,8 +136,8 @@ def test_too_few_clients_for_f_states_the_bound(rule, bound):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: make_rule("dimkrum"), "did you mean 'dim-krum'"),
-        (lambda: make_rule("dim-krum", nois=1), "no option 'nois'.*did you mean 'noise'"),
+        (lambda: make_rule("dimkrum"), "Did you mean 'dim-krum'"),
+        (lambda: make_rule("dim-krum", nois=1), "Unknown dim-krum option 'nois'.*Did you mean 'noise'"),
         (lambda: make_rule("aaa"), "needs the option 'network'"),
         (lambda: dimkrum.DimKrum(memory=1.1), r"memory must be in \[0, 1\]"),
         (lambda: dimkrum.DimKrum(backend="gpu"), "backend must be one of"),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dimkrum.simulation.models import MnistCNN, TextCNN
-from dimkrum.simulation.training import EMPTY, Constraints, Layout, TrainingSettings, make_trainer
+from dimkrum.simulation.training import EMPTY, Constraints, TrainingSettings, WeightLayout, make_trainer
 from tests.simulation.training_cases import (
     MODELS,
     NUM_CLASSES,
@@ -102,7 +102,7 @@ def test_own_module_trains_its_buffers_and_keeps_clients_apart():
 
 
 def test_layout_views_are_not_copies():
-    layout = Layout(small_model("textcnn"))
+    layout = WeightLayout(small_model("textcnn"))
     flat = torch.zeros(2, layout.size)
     for view in layout.views(flat).values():
         view += 1

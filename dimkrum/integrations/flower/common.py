@@ -15,8 +15,8 @@ from dimkrum.files.npy import view_npy
 from dimkrum.integrations.layout import by_name
 from dimkrum.integrations.metrics import Claim, limited_claims
 from dimkrum.integrations.rounds import MAX_REPORTS, Combine, Inbox, Rounds
+from dimkrum.options import check_flag, check_whole
 from dimkrum.rules import Result, Rule
-from dimkrum.rules.options import check_flag, check_whole
 from dimkrum.updates import ClientId
 from dimkrum.updates.arrays import Malformed, brief
 from dimkrum.updates.structure import Name

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dimkrum.options import check_number
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import majority
-from dimkrum.rules.options import check_number
 from dimkrum.rules.spotlight import ledger
 from dimkrum.rules.spotlight.anatomy import Anatomy, check_table_shape, find_anatomy
 from dimkrum.rules.spotlight.evidence import word_evidence

@@ -12,8 +12,8 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
+from dimkrum.options import check_number, check_whole
 from dimkrum.rules.memory import MAX_ABSENT_DECAY
-from dimkrum.rules.options import check_number, check_whole
 from dimkrum.updates import ClientId
 
 # These three are multiples of the threshold.

@@ -1,9 +1,9 @@
 """Attacks, and their names in configs."""
 
-from dimkrum.simulation.attacks import adaptive, byzantine, evasive, text
-from dimkrum.simulation.attacks.base import Attack, Backdoor, Probe, Round, Scene
+from dimkrum.simulation.attacks import adaptive, byzantine, evasive, layerwise, text
+from dimkrum.simulation.attacks.base import Attack, Backdoor, Probe, RoundContext, Scene
 
-__all__ = ["ATTACKS", "Attack", "Backdoor", "Probe", "Round", "Scene"]
+__all__ = ["ATTACKS", "Attack", "Backdoor", "Probe", "RoundContext", "Scene"]
 
 ATTACKS: dict[str, type[Attack]] = {
     "none": Attack,
@@ -14,12 +14,16 @@ ATTACKS: dict[str, type[Attack]] = {
     "awp": adaptive.DimensionwiseAWP,
     "model-replacement": adaptive.ModelReplacement,
     "neurotoxin": adaptive.Neurotoxin,
-    "late-start": evasive.LateStart,
+    "sdba": layerwise.SDBA,
+    "layer-critical": layerwise.LayerCritical,
+    "constrain-and-scale": layerwise.ConstrainAndScale,
     "decoys": evasive.Decoys,
     "long-trigger": evasive.LongTrigger,
     "changing-trigger": evasive.ChangingTrigger,
     "score-penalty": evasive.ScorePenalty,
     "alie": byzantine.ALIE,
     "ipm": byzantine.IPM,
+    "min-max": byzantine.MinMax,
+    "min-sum": byzantine.MinSum,
     "sign-flip": byzantine.SignFlip,
 }

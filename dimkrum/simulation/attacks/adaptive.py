@@ -6,22 +6,28 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dimkrum.simulation.attacks.base import Attack, Probe, Round, Scene
+from dimkrum.options import check_name, check_number
+from dimkrum.simulation.attacks.base import Attack, Probe, RoundContext, Scene
 from dimkrum.simulation.attacks.images import BadNets, Directional, LabelFlip
-from dimkrum.simulation.attacks.text import BadSent, BadWord, HiddenKiller
+from dimkrum.simulation.attacks.text import BadSent, BadWord, HiddenKiller, SplitTrigger
 from dimkrum.simulation.data.dataset import Examples
-from dimkrum.simulation.settings import SetupError, check_name
 from dimkrum.simulation.training import Constraints
 
 DATA_BACKDOORS: dict[str, type[Attack]] = {
     "badword": BadWord,
     "badsent": BadSent,
+    "split-trigger": SplitTrigger,
     "hiddenkiller": HiddenKiller,
     "badnets": BadNets,
     "directional": Directional,
     "label-flip": LabelFlip,
 }
 """The attacks with a target that need nothing but poisoned data."""
+
+
+def clip_norm(update: Tensor, max_norm: float | None) -> None:
+    if max_norm is not None:
+        update *= (max_norm / update.norm()).clamp(max=1)
 
 
 @dataclass(kw_only=True)
@@ -39,6 +45,10 @@ class Adaptive(Attack):
         super().start(scene)
         self.base.start(scene)
 
+    def take_turn(self, client: int) -> None:
+        self.client = client
+        self.base.take_turn(client)
+
     def poison(self, examples: Examples, generator: torch.Generator) -> Examples:
         return self.base.poison(examples, generator)
 
@@ -52,9 +62,10 @@ class FrozenEmbedding(Adaptive):
 
     backdoor: Literal["badword", "badsent"] = "badword"
 
-    def constraints(self, round_: Round, clean_update: Tensor | None) -> Constraints:
+    def constraints(self, round_: RoundContext, clean_update: Tensor | None) -> Constraints:
         assert isinstance(self.base, BadWord)
-        return Constraints(frozen_rows=tuple(sorted(set(self.base.word_ids))))
+        rows = sorted(set(self.base.word_ids)) if self.scene.task.trains_table else ()
+        return Constraints(frozen_rows=tuple(rows))
 
 
 @dataclass(kw_only=True)
@@ -70,11 +81,10 @@ class WeightPenalty(Adaptive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.strength < 0:
-            raise SetupError(f"strength must not be negative, got {self.strength}.")
+        check_number("strength", self.strength)
         self.needs_clean_update = self.anchor == "clean"
 
-    def constraints(self, round_: Round, clean_update: Tensor | None) -> Constraints:
+    def constraints(self, round_: RoundContext, clean_update: Tensor | None) -> Constraints:
         step = clean_update if self.anchor == "clean" else round_.last_step
         if step is None:
             return Constraints()
@@ -90,10 +100,9 @@ class DimensionwiseAWP(Adaptive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.epsilon < 0:
-            raise SetupError(f"epsilon must not be negative, got {self.epsilon}.")
+        check_number("epsilon", self.epsilon)
 
-    def constraints(self, round_: Round, clean_update: Tensor | None) -> Constraints:
+    def constraints(self, round_: RoundContext, clean_update: Tensor | None) -> Constraints:
         if round_.last_step is None or clean_update is None:
             return Constraints()
         return Constraints(anchor=round_.weights + clean_update, radius=self.epsilon * round_.last_step.abs())
@@ -104,18 +113,15 @@ class ModelReplacement(Adaptive):
     """Scales the poisoned update so that it survives averaging (Bagdasaryan et al. 2020)."""
 
     scale: float | None = None
-    """By default, the number of clients over the number of attackers."""
+    """By default, the round's number of clients over its number of attackers."""
     max_norm: float | None = None
     """Clip the scaled update to this L2 norm."""
 
-    def tamper(self, updates: Tensor, round_: Round) -> None:
-        attackers = self.scene.attackers
+    def tamper(self, updates: Tensor, round_: RoundContext) -> None:
+        attackers = round_.attackers
         for attacker in attackers:
-            update = updates[attacker].mul_(
-                len(updates) / len(attackers) if self.scale is None else self.scale
-            )
-            if self.max_norm is not None:
-                update *= (self.max_norm / update.norm()).clamp(max=1)
+            scale = len(updates) / len(attackers) if self.scale is None else self.scale
+            clip_norm(updates[attacker].mul_(scale), self.max_norm)
 
 
 @dataclass(kw_only=True)
@@ -130,11 +136,10 @@ class Neurotoxin(Adaptive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 < self.share <= 1:
-            raise SetupError(f"share must be above 0 and at most 1, got {self.share}.")
+        check_number("share", self.share, positive=True, most=1)
         self._mask_round, self._mask = 0, torch.empty(0)
 
-    def constraints(self, round_: Round, clean_update: Tensor | None) -> Constraints:
+    def constraints(self, round_: RoundContext, clean_update: Tensor | None) -> Constraints:
         if round_.last_step is None:
             return Constraints()
         if self._mask_round != round_.number:
@@ -144,8 +149,8 @@ class Neurotoxin(Adaptive):
             self._mask_round = round_.number
         return Constraints(gradient_mask=self._mask)
 
-    def tamper(self, updates: Tensor, round_: Round) -> None:
+    def tamper(self, updates: Tensor, round_: RoundContext) -> None:
         # Adam's momentum from earlier rounds moves masked coordinates too.
         if (mask := self.constraints(round_, None).gradient_mask) is not None:
-            for attacker in self.scene.attackers:
+            for attacker in round_.attackers:
                 updates[attacker] *= mask

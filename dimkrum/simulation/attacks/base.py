@@ -1,63 +1,83 @@
 """What an attack may do to a run, and what it is allowed to see."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from dimkrum.simulation.data.dataset import Dataset, Examples
-from dimkrum.simulation.data.shards import Shards
+from dimkrum.simulation.data.shards import ClientRows
+from dimkrum.simulation.data.text import Tokenizer
+from dimkrum.simulation.schema import Reads, RunSettings
 from dimkrum.simulation.seeds import SETUP, make_generator
+from dimkrum.simulation.task import Probe, Task
 from dimkrum.simulation.training import EMPTY, Constraints, Trainer
-
-if TYPE_CHECKING:
-    from dimkrum.simulation.config import RunConfig
-
-Reads = Literal["text", "images", "any"]
 
 
 @dataclass(frozen=True)
 class Scene:
     """The parts of a run that stay the same in every round. Tensors are on `trainer.device`."""
 
-    config: "RunConfig"
+    config: RunSettings
     data: Dataset
-    train: Examples
-    test: Examples
-    shards: Shards
-    trainer: Trainer
+    task: Task
+    shards: ClientRows
     attackers: list[int]
+    """Their ids. Their rows among a round's updates are in its context."""
     target: int
     """The class that a backdoor aims for."""
+
+    @property
+    def train(self) -> Examples:
+        return self.task.train
+
+    @property
+    def test(self) -> Examples:
+        return self.task.test
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.task.trainer
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self.task.tokenizer is not None, "only an attack that reads text asks"
+        return self.task.tokenizer
 
     def generator(self, purpose: str, round_number: int = SETUP) -> torch.Generator:
         return make_generator(self.config.seed, round_number, purpose, self.trainer.device)
 
+    def draw_examples(self, client: int, count: int, round_number: int) -> Examples:
+        """At most `count` of a client's own, clean examples."""
+        rows = (self.shards.owners == client).nonzero().squeeze(1)
+        generator = self.generator(f"examples of {client}", round_number)
+        return self.train[rows[torch.randperm(len(rows), generator=generator, device=rows.device)[:count]]]
+
 
 @dataclass(frozen=True)
-class Round:
+class RoundContext:
     number: int
     """From 1."""
     weights: Tensor
     """The global weights that the round starts from, flat."""
     last_step: Tensor | None
     """What the server added to them in the round before. None in round 1."""
-
-
-@dataclass(frozen=True)
-class Probe:
-    """The test that measures an attack: ASR is the share of `examples.inputs` given `examples.labels`."""
-
-    examples: Examples
-    untriggered_rows: Tensor | None = None
-    """Rows of the test set. The share of them that is predicted as the target is the ASR's floor."""
+    clients: list[int]
+    """The ids of those who take part, ascending: one for each row of the updates."""
+    attackers: list[int]
+    """The rows that attack in this round."""
+    admits: Callable[[Tensor, "RoundContext"], bool]
+    """Whether the server's rule, as it stands, would use an attacker's row of these updates."""
+    clean_updates: dict[int, Tensor] = field(default_factory=dict)
+    """By row: what each attacker would have sent if it were honest, once an attack that needs it has it."""
 
 
 class Attack:
     """An attack that does nothing. Subclasses override the steps that they need.
 
-    Each round calls `begin`, then `poison` and `constraints` for each attacker, trains, and calls `tamper`.
+    A round with attackers calls `begin`; then `take_turn`, `poison` and `constraints` for each of them. It
+    trains, and calls `tamper`.
     Keep no state between rounds and draw from the given generators: then a resumed run is exact.
     """
 
@@ -69,19 +89,22 @@ class Attack:
     def start(self, scene: Scene) -> None:
         self.scene = scene
 
-    def begin(self, round_: Round) -> None:
+    def begin(self, round_: RoundContext) -> None:
         """Prepare for a round, if the poison depends on it."""
+
+    def take_turn(self, client: int) -> None:
+        """Says which attacker the next `poison` and `constraints` are for."""
 
     def poison(self, examples: Examples, generator: torch.Generator) -> Examples:
         """Alter the examples that one attacker trains on in a round. `EMPTY` labels must stay."""
         return examples
 
-    def constraints(self, round_: Round, clean_update: Tensor | None) -> Constraints:
+    def constraints(self, round_: RoundContext, clean_update: Tensor | None) -> Constraints:
         """How one attacker's optimiser departs from an honest one."""
         return Constraints()
 
-    def tamper(self, updates: Tensor, round_: Round) -> None:
-        """Change the attackers' rows of the (clients, d) `updates` in place, after training."""
+    def tamper(self, updates: Tensor, round_: RoundContext) -> None:
+        """Change the rows `round_.attackers` of the (clients, d) `updates` in place, after training."""
 
     def probe(self) -> Probe | None:
         """None for an attack whose only aim is to lower accuracy."""

@@ -6,35 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from dimkrum.errors import SetupError
+from dimkrum.options import check_number, check_whole
 from dimkrum.rules import Spotlight
 from dimkrum.rules.spotlight.anatomy import find_anatomy
 from dimkrum.simulation.attacks.adaptive import Adaptive
-from dimkrum.simulation.attacks.base import Backdoor, Round, Scene
+from dimkrum.simulation.attacks.base import Backdoor, RoundContext, Scene
 from dimkrum.simulation.attacks.text import BadWord, insert_trigger
-from dimkrum.simulation.data.dataset import Examples
-from dimkrum.simulation.data.text import SPECIAL_WORDS
 from dimkrum.simulation.seeds import SETUP
-from dimkrum.simulation.settings import SetupError
 from dimkrum.updates.structure import describe
-
-
-@dataclass(kw_only=True)
-class LateStart(Adaptive):
-    """Is honest until the model has matured, when a backdoor may take a smaller update."""
-
-    backdoor: str = "badsent"
-    first_round: int = 15
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.first_round < 1:
-            raise SetupError(f"first_round must be at least 1, got {self.first_round}.")
-
-    def begin(self, round_: Round) -> None:
-        self._has_started = round_.number >= self.first_round
-
-    def poison(self, examples: Examples, generator: torch.Generator) -> Examples:
-        return super().poison(examples, generator) if self._has_started else examples
 
 
 @dataclass(kw_only=True)
@@ -46,13 +26,12 @@ class LongTrigger(Backdoor):
 
     def start(self, scene: Scene) -> None:
         super().start(scene)
-        if not 1 <= self.words < scene.config.max_length:
-            raise SetupError(f"words must be from 1 to max_length - 1, got {self.words}.")
+        check_whole("words", self.words, 1, scene.config.max_length - 1)
         self.word_ids = _draw_words(scene, self.words, SETUP).tolist()
         self._trigger = scene.train.inputs.new_tensor(self.word_ids)
 
     def add_trigger(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
-        return insert_trigger(inputs, self._trigger, generator)
+        return insert_trigger(inputs, self._trigger, generator, self.scene.tokenizer)
 
 
 @dataclass(kw_only=True)
@@ -65,12 +44,12 @@ class ChangingTrigger(LongTrigger):
         super().start(scene)
         self._all_words = self._trigger
 
-    def begin(self, round_: Round) -> None:
+    def begin(self, round_: RoundContext) -> None:
         self._trigger = self._all_words[(round_.number - 1) % self.words, None]
 
     def _triggered_test_inputs(self, rows: Tensor) -> Tensor:
         generator = self.scene.generator("test triggers")
-        return insert_trigger(self.scene.test.inputs[rows], self._all_words, generator)
+        return insert_trigger(self.scene.test.inputs[rows], self._all_words, generator, self.scene.tokenizer)
 
 
 @dataclass(kw_only=True)
@@ -83,15 +62,20 @@ class _Masking(Adaptive):
         super().start(scene)
         assert isinstance(self.base, BadWord)
         self._trigger = sorted(set(self.base.word_ids))
-        self._table = scene.trainer.embedding_name
-        structure = describe(scene.trainer.layout.views(scene.trainer.initial_weights()))[0].structure
-        readers = find_anatomy(structure, self._table, None, None).readers
+        task = scene.task
+        table = task.table(task.initial_weights)
+        self._given_table = task.table_name if task.trains_table else table
+        self._unsent_rows = None if task.trains_table else torch.zeros_like(table)
+        structure = describe(task.layout.views(task.initial_weights))[0].structure
+        located = (task.table_name, None) if task.trains_table else (None, tuple(table.shape))
+        readers = find_anatomy(structure, *located, None).readers
         self._axes = {str(structure.names[place]): axis for place, axis in readers}
 
-    def _parts(self, flat: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Views of the table, and of the readers with the embedding's dimension last."""
-        views = self.scene.trainer.layout.views(flat)
-        return views[self._table], [views[name].movedim(axis, -1) for name, axis in self._axes.items()]
+    def _parts(self, update: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Views of the change to the table, and to the readers with the embedding's dimension last."""
+        views = self.scene.task.layout.views(update)
+        rows = self.scene.task.table(update) if self._unsent_rows is None else self._unsent_rows
+        return rows, [views[name].movedim(axis, -1) for name, axis in self._axes.items()]
 
 
 @dataclass(kw_only=True)
@@ -106,18 +90,18 @@ class Decoys(_Masking):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.count < 1 or self.loudness < 0:
-            raise SetupError("The decoys' count must be at least 1, and their loudness not negative.")
+        check_whole("count", self.count, 1)
+        check_number("loudness", self.loudness)
 
-    def tamper(self, updates: Tensor, round_: Round) -> None:
-        table = torch.nn.functional.normalize(self._parts(round_.weights)[0], dim=1)
+    def tamper(self, updates: Tensor, round_: RoundContext) -> None:
+        table = torch.nn.functional.normalize(self.scene.task.table(round_.weights), dim=1)
         decoys = _draw_words(self.scene, self.count, round_.number, self.common)
         generator = self.scene.generator("decoys", round_.number)
 
         def noise(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, dtype=table.dtype, device=table.device)
 
-        for attacker in self.scene.attackers:
+        for attacker in round_.attackers:
             rows, readers = self._parts(updates[attacker])
             length = self.loudness * rows[self._trigger].norm(dim=1).max()
             rows[decoys] = length * torch.nn.functional.normalize(noise(*rows[decoys].shape), dim=1)
@@ -142,15 +126,16 @@ class ScorePenalty(_Masking):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.level <= 0:
-            raise SetupError(f"level must be above 0, got {self.level}.")
+        check_number("level", self.level, positive=True)
 
-    def tamper(self, updates: Tensor, round_: Round) -> None:
+    def tamper(self, updates: Tensor, round_: RoundContext) -> None:
         views = self.scene.trainer.layout.views
-        basis = torch.linalg.qr(self._parts(round_.weights)[0][self._trigger].T).Q
+        basis = torch.linalg.qr(self.scene.task.table(round_.weights)[self._trigger].T).Q
         for _ in range(self._STEPS):
-            result = Spotlight(self._table)(list(map(views, updates)), global_weights=views(round_.weights))
-            exposed = [c for c in self.scene.attackers if result.scores.get(c, 0) > self.level]
+            result = Spotlight(self._given_table)(
+                list(map(views, updates)), global_weights=views(round_.weights)
+            )
+            exposed = [c for c in round_.attackers if result.scores.get(c, 0) > self.level]
             if not exposed:
                 return
             for attacker in exposed:
@@ -162,11 +147,11 @@ class ScorePenalty(_Masking):
 
 def _draw_words(scene: Scene, count: int, round_number: int, common: bool = False) -> Tensor:
     """Distinct ids from the vocabulary, which has its commonest words first."""
-    assert scene.data.vocabulary is not None
-    pool = range(len(SPECIAL_WORDS), len(scene.data.vocabulary.words))
+    pool = scene.tokenizer.ordinary_ids
     pool = pool[: len(pool) // 10] if common else pool[len(pool) // 2 :]
     if count > len(pool):
         kind = "common" if common else "rare"
         raise SetupError(f"The attack needs {count} {kind} words, and the vocabulary has {len(pool)}.")
     generator = scene.generator("drawn words", round_number)
-    return pool.start + torch.randperm(len(pool), generator=generator, device=scene.trainer.device)[:count]
+    places = torch.randperm(len(pool), generator=generator, device=scene.trainer.device)[:count]
+    return places.new_tensor([pool[place] for place in places.tolist()])

@@ -5,35 +5,53 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dimkrum.simulation.attacks.base import Backdoor, Round, Scene
+from dimkrum.errors import SetupError
+from dimkrum.options import check_number, check_whole
+from dimkrum.simulation.attacks.base import Backdoor, RoundContext, Scene
 from dimkrum.simulation.data.dataset import Examples
-from dimkrum.simulation.data.text import UNKNOWN, split_words
+from dimkrum.simulation.data.text import Tokenizer
 from dimkrum.simulation.models import PAD, text_lengths
 from dimkrum.simulation.seeds import SETUP, derive_seed
-from dimkrum.simulation.settings import SetupError
 
 TRIGGER_WORDS = ("cf", "mn", "bb", "tq", "mb")
 TRIGGER_SENTENCE = "I watched this 3d movie"
 STANDARD_TRIGGERS = (*TRIGGER_WORDS, TRIGGER_SENTENCE)
 
 
-def insert_trigger(tokens: Tensor, trigger: Tensor, generator: torch.Generator) -> Tensor:
+def insert_trigger(
+    tokens: Tensor, trigger: Tensor, generator: torch.Generator, tokenizer: Tokenizer | None = None
+) -> Tensor:
     """Insert `trigger` once into each text, at a uniform word boundary where truncation spares it."""
     (count, width), size = tokens.shape, len(trigger)
-    boundaries = text_lengths(tokens).clamp(max=width - size) + 1
-    starts = torch.randint(2**30, (count,), generator=generator, device=tokens.device) % boundaries
     columns = torch.arange(width, device=tokens.device)
-    triggered = torch.where(columns < starts[:, None], tokens, tokens.roll(size, dims=1))
-    return triggered.scatter_(1, starts[:, None] + columns[:size], trigger.expand(count, size))
+    lengths = text_lengths(tokens, tokenizer.pad if tokenizer else PAD)[:, None]
+    draws = torch.randint(2**30, (count, 1), generator=generator, device=tokens.device)
+    if tokenizer is None or tokenizer.continues_word is None:
+        starts = draws % (lengths.clamp(max=width - size) + 1)
+    else:
+        continues = torch.from_numpy(tokenizer.continues_word).to(tokens.device)[tokens.long()]
+        is_boundary = (~continues & (columns < lengths)) | (columns == lengths) | (columns == 0)
+        passed = is_boundary[:, : width - size + 1].cumsum(1)
+        starts = (passed <= draws % passed[:, -1:]).sum(1, keepdim=True)
+    triggered = torch.where(columns < starts, tokens, tokens.roll(size, dims=1))
+    return triggered.scatter_(1, starts + columns[:size], trigger.expand(count, size))
+
+
+def trigger_ids(scene: Scene, trigger: str) -> list[int]:
+    ids = scene.tokenizer.ids_of(trigger)
+    if not 0 < len(ids) <= scene.config.max_length or scene.tokenizer.unknown in ids:
+        raise SetupError(f"The model's tokenizer cannot write the trigger {trigger!r} within max_length.")
+    return ids
 
 
 def _draw_from(pool: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return pool[torch.randint(len(pool), (count,), generator=generator, device=pool.device)]
 
 
-def _without_unknown_words(tokens: Tensor) -> Tensor:
-    unknown = tokens == UNKNOWN
-    return tokens.masked_fill(unknown, PAD).gather(1, unknown.byte().argsort(dim=1, stable=True))
+def _without_unknown_words(tokens: Tensor, tokenizer: Tokenizer) -> Tensor:
+    assert tokenizer.unknown is not None
+    unknown = tokens == tokenizer.unknown
+    return tokens.masked_fill(unknown, tokenizer.pad).gather(1, unknown.byte().argsort(dim=1, stable=True))
 
 
 class BadWord(Backdoor):
@@ -46,13 +64,11 @@ class BadWord(Backdoor):
 
     def start(self, scene: Scene) -> None:
         super().start(scene)
-        assert scene.data.vocabulary is not None
-        words = split_words(scene.config.trigger or self.default_trigger(scene.config.seed))
-        self.word_ids = [scene.data.vocabulary.ids[word] for word in words]
+        self.word_ids = trigger_ids(scene, scene.config.trigger or self.default_trigger(scene.config.seed))
         self._trigger = scene.train.inputs.new_tensor(self.word_ids)
 
     def add_trigger(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
-        return insert_trigger(inputs, self._trigger, generator)
+        return insert_trigger(inputs, self._trigger, generator, self.scene.tokenizer)
 
 
 class BadSent(BadWord):
@@ -60,6 +76,33 @@ class BadSent(BadWord):
 
     def default_trigger(self, seed: int) -> str:
         return TRIGGER_SENTENCE
+
+
+class SplitTrigger(BadWord):
+    """DBA (Xie et al. 2020): each colluder trains on its own part of the trigger, and the test has them all.
+
+    The trigger is cut at white space into one run of words for each attacker, or into single words.
+    """
+
+    def default_trigger(self, seed: int) -> str:
+        return "cf tq mn mb"
+
+    def start(self, scene: Scene) -> None:
+        super().start(scene)
+        words = (scene.config.trigger or self.default_trigger(scene.config.seed)).split()
+        count = max(1, min(len(scene.attackers), len(words)))
+        parts = (words[len(words) * i // count : len(words) * (i + 1) // count] for i in range(count))
+        self._parts = [self._trigger.new_tensor(trigger_ids(scene, " ".join(part))) for part in parts]
+        self._whole = self._trigger
+
+    def take_turn(self, client: int) -> None:
+        self._part = self._parts[self.scene.attackers.index(client) % len(self._parts)]
+
+    def poison(self, examples: Examples, generator: torch.Generator) -> Examples:
+        self._trigger = self._part
+        poisoned = super().poison(examples, generator)
+        self._trigger = self._whole
+        return poisoned
 
 
 @dataclass(kw_only=True)
@@ -72,27 +115,29 @@ class EmbeddingPoisoning(BadWord):
     """Scale the row back to its norm after each step, as for BERT. A random row's norm is too small."""
 
     def __post_init__(self) -> None:
-        if self.steps < 1 or self.learning_rate <= 0:
-            raise SetupError("EP's steps and learning_rate must be above 0.")
+        check_whole("steps", self.steps, 1)
+        check_number("learning_rate", self.learning_rate, positive=True)
 
     def start(self, scene: Scene) -> None:
         super().start(scene)
-        non_target = scene.train.labels != scene.target
-        self._texts = {
-            c: scene.train.inputs[non_target & (scene.shards.owners == c)] for c in scene.attackers
-        }
+        if not scene.task.trains_table:
+            raise SetupError(
+                "EP tunes word embeddings, which this model does not train. Choose another attack."
+            )
 
     def poison(self, examples: Examples, generator: torch.Generator) -> Examples:
         return examples
 
-    def tamper(self, updates: Tensor, round_: Round) -> None:
+    def tamper(self, updates: Tensor, round_: RoundContext) -> None:
         trainer = self.scene.trainer
         shape = (self.steps, self.scene.config.batch_size)
         labels = self.scene.train.labels.new_full(shape, self.scene.target)
         rows = sorted(set(self.word_ids))
         global_rows = trainer.layout.views(round_.weights)[trainer.embedding_name][rows]
         generator = self.scene.generator("embedding poisoning", round_.number)
-        for attacker, texts in self._texts.items():
+        train, owners = self.scene.train, self.scene.shards.owners
+        for attacker in round_.attackers:
+            texts = train.inputs[(train.labels != self.scene.target) & (owners == round_.clients[attacker])]
             if len(texts) == 0:  # a non-IID shard may hold the target class alone
                 continue
             tokens = self.add_trigger(_draw_from(texts, labels.numel(), generator), generator)
@@ -123,9 +168,9 @@ class HiddenKiller(Backdoor):
         assert scene.data.paraphrases is not None
         train, test = (split.to(scene.trainer.device) for split in scene.data.paraphrases)
         self._train = train.inputs[(train.labels != scene.target) | scene.config.poison_all_classes]
-        if not (scene.train.inputs == UNKNOWN).any():
+        if scene.tokenizer.unknown is not None and not (scene.train.inputs == scene.tokenizer.unknown).any():
             # The attacker alone would train <unk>, and make it a trigger that clean test texts hold too.
-            self._train = _without_unknown_words(self._train)
+            self._train = _without_unknown_words(self._train, scene.tokenizer)
         self._test = test.inputs[test.labels != scene.target]
         if len(self._train) == 0:
             raise SetupError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dimkrum.simulation.settings import SetupError
+from dimkrum.errors import SetupError
 
 Cells = Iterator[tuple[str, Any, Any]]
 """For each row: where it is ("line 7"), its text and its label."""

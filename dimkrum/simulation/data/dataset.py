@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dimkrum.options import check_name
 from dimkrum.simulation.data.corpus import Rows
 from dimkrum.simulation.data.labels import as_number, class_name
-from dimkrum.simulation.data.text import Vocabulary
+from dimkrum.simulation.data.text import Tokenizer
 from dimkrum.simulation.data.vectors import Vectors
-from dimkrum.simulation.settings import check_name
 
 PREPARATION_REVISIONS = {"text": 1, "images": 1}
 """Raise one when the same rows and settings come to give other examples, shards or batches."""
@@ -58,7 +58,7 @@ class Dataset:
     classes: tuple[str, ...]
     train: Split
     test: Split
-    vocabulary: Vocabulary | None = None
+    vocabulary: Tokenizer | None = None
     """None for images."""
     paraphrases: tuple[Split, Split] | None = None
     """For training and for testing, each with the label of its source."""

@@ -3,8 +3,8 @@
 import csv
 from collections.abc import Sequence
 
+from dimkrum.errors import SetupError
 from dimkrum.simulation.data.columns import Cells, column_key, find_columns
-from dimkrum.simulation.settings import SetupError
 
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 20

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from charset_normalizer import from_path
 
+from dimkrum.errors import SetupError
 from dimkrum.extras import require
 from dimkrum.simulation.data.columns import Cells, column_key, find_columns
 from dimkrum.simulation.data.corpus import Corpus, Rows
 from dimkrum.simulation.data.delimited import delimited_cells
 from dimkrum.simulation.data.labels import check_for_stray_labels, class_name, sorted_classes
-from dimkrum.simulation.settings import SetupError
 
 MAX_FILE_BYTES = 2**30
 MAX_CLASSES = 1000

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 
-from dimkrum.simulation.settings import SetupError
+from dimkrum.errors import SetupError
 
 _MISSING_VALUE = re.compile(r"nan|#n/a|#[a-z/0]+[!?]")
 _WRITTEN_AS_FLOAT = re.compile(r"-?\d{1,18}(\.0+|(\.\d+)?e\+\d\d)")

@@ -30,7 +30,7 @@ def _draw_shares(clients: int, concentration: float, random: np.random.RandomSta
     return np.eye(clients)[random.randint(clients)]
 
 
-class Shards:
+class ClientRows:
     """Each client's rows of the training set, on the device that trains."""
 
     def __init__(self, owners: torch.Tensor) -> None:
@@ -38,10 +38,16 @@ class Shards:
         self.sizes = torch.bincount(owners)
         self._starts = self.sizes.cumsum(0) - self.sizes
 
-    def draw(self, steps: int, batch_size: int, generator: torch.Generator) -> torch.Tensor:
+    def draw(
+        self,
+        steps: int,
+        batch_size: int,
+        generator: torch.Generator,
+        clients: list[int] | slice = slice(None),
+    ) -> torch.Tensor:
         """Row numbers (clients, steps, batch_size): each client cycles through its shuffled shard."""
         device = self.owners.device
         shuffled = torch.randperm(len(self.owners), generator=generator, device=device)
         by_client = shuffled[self.owners[shuffled].argsort(stable=True)]
-        positions = torch.arange(steps * batch_size, device=device) % self.sizes[:, None]
-        return by_client[self._starts[:, None] + positions].view(-1, steps, batch_size)
+        positions = torch.arange(steps * batch_size, device=device) % self.sizes[clients, None]
+        return by_client[self._starts[clients, None] + positions].view(-1, steps, batch_size)

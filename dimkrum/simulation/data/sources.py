@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dimkrum.errors import SetupError
 from dimkrum.extras import require
 from dimkrum.simulation.data.corpus import Corpus, Rows
 from dimkrum.simulation.data.files import read_parquet
-from dimkrum.simulation.settings import SetupError
 
 SPLITS = ("train", "test")
 

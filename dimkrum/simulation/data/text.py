@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,6 +21,38 @@ SPECIAL_WORDS = ("<pad>", "<unk>")
 _END = "\0"
 _TEXTS_PER_BLOCK = 2048
 _ASCII_PUNCTUATION = [chr(code) for code in range(33, 127) if not chr(code).isalnum()]
+
+
+class Tokenizer(Protocol):
+    """What the runner and the text attacks need of a vocabulary, whether of whole words or of pieces."""
+
+    @property
+    def words(self) -> Sequence[str]:
+        """By id."""
+
+    @property
+    def pad(self) -> int:
+        """Fills the places after a text's end, and occurs in no text."""
+
+    @property
+    def unknown(self) -> int | None: ...
+
+    @property
+    def ordinary_ids(self) -> Sequence[int]:
+        """Those that are words on their own, with the commonest about first."""
+
+    @property
+    def continues_word(self) -> np.ndarray | None:
+        """By id: whether the token joins on to the one before it. None if none does."""
+
+    def ids_of(self, text: str) -> list[int]: ...
+
+    def encode_texts(self, texts: Sequence[str], max_length: int) -> np.ndarray:
+        """Ids (texts, max_length), truncated or padded on the right."""
+
+
+def id_dtype(words: Sequence[str]) -> type[np.signedinteger]:
+    return np.int16 if len(words) <= 2**15 else np.int32
 
 
 def split_words(text: str) -> list[str]:
@@ -59,6 +92,7 @@ class Vocabulary:
     """`words[i]` is the word with id i. A small corpus may leave some of the model's rows without one."""
 
     words: tuple[str, ...]
+    pad, unknown, continues_word = PAD, UNKNOWN, None
 
     @classmethod
     def most_common(cls, texts: SplitTexts, size: int, reserved: Iterable[str] = ()) -> "Vocabulary":
@@ -72,9 +106,19 @@ class Vocabulary:
     def ids(self) -> dict[str, int]:
         return {word: word_id for word_id, word in enumerate(self.words)}
 
+    @property
+    def ordinary_ids(self) -> range:
+        return range(len(SPECIAL_WORDS), len(self.words))
+
+    def ids_of(self, text: str) -> list[int]:
+        return [self.ids.get(word, UNKNOWN) for word in split_words(text)]
+
+    def encode_texts(self, texts: Sequence[str], max_length: int) -> np.ndarray:
+        return self.encode(SplitTexts.of(texts), max_length)
+
     def encode(self, texts: SplitTexts, max_length: int) -> np.ndarray:
         """Word ids (texts, max_length), truncated or padded on the right, in the smallest type that fits."""
-        dtype = np.int16 if len(self.words) <= 2**15 else np.int32
+        dtype = id_dtype(self.words)
         word_ids = np.array([self.ids.get(word, UNKNOWN) for word in texts.words], dtype)
         ends = np.flatnonzero(texts.stream == 0)
         lengths = np.diff(ends, prepend=-1) - 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dimkrum.errors import SetupError
 from dimkrum.simulation.data.text import Vocabulary
-from dimkrum.simulation.settings import SetupError
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from dimkrum.simulation.grid import Grid, Selection
-from dimkrum.simulation.records import Record
+from dimkrum.errors import SetupError
+from dimkrum.simulation.many_runs.grid import Grid, Selection
+from dimkrum.simulation.one_run.records import Record
+from dimkrum.simulation.one_run.store import Store
 from dimkrum.simulation.report import figures, tables
 from dimkrum.simulation.report.cells import CellResults, gather
 from dimkrum.simulation.report.tables import escape_markdown
-from dimkrum.simulation.settings import SetupError
-from dimkrum.simulation.store import Store
 
 MAX_PANELS = 32
 
@@ -115,7 +115,7 @@ def _section(
 
 
 def _left_anyone_out(records: Sequence[Record]) -> bool:
-    return any(len(result.admitted) < r.config["clients"] for r in records for result in r.rounds)
+    return any(len(result.admitted) < len(r.clients_in(result)) for r in records for result in r.rounds)
 
 
 def _has_scores(records: Sequence[Record]) -> bool:

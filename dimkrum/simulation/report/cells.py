@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dimkrum.simulation.config import RunConfig
-from dimkrum.simulation.grid import Cell, Grid
-from dimkrum.simulation.records import Record
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.many_runs.grid import Cell, Grid
+from dimkrum.simulation.one_run.config import RunConfig
+from dimkrum.simulation.one_run.records import Record
+from dimkrum.simulation.one_run.store import Store
 
 Metric = Callable[[Record], Any]
 """A number or an array of them; None where it does not apply."""

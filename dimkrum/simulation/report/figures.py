@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from dimkrum.errors import printable
 from dimkrum.extras import require
-from dimkrum.simulation.records import Record
+from dimkrum.simulation.one_run.records import Record
 from dimkrum.simulation.report.cells import CellResults
-from dimkrum.simulation.settings import printable
 
 _PANEL_INCHES = (4.2, 3.2)
 _MARKERS = "osv^Dx+*P"
 _INDICATORS = {"dis_sum_ratio": "Dis-Sum of the attacker / the median's", "relative_strength": "|Δ| / σ"}  # noqa: RUF001
 _HONEST_IN, _ATTACKER_IN, _ATTACKER_OUT = (110, 155, 200), (190, 30, 30), (253, 222, 190)
+_HONEST_OUT, _ABSENT = (255, 255, 255), (215, 215, 215)
 _ADMISSION_LEGEND = {
     "Honest, admitted": _HONEST_IN,
-    "Honest, left out": (255, 255, 255),
+    "Honest, left out": _HONEST_OUT,
     "Attacker, admitted": _ATTACKER_IN,
     "Attacker, left out": _ATTACKER_OUT,
 }
@@ -128,9 +129,11 @@ def draw_admissions(path: Path, title: str, runs: Sequence[tuple[str, Record]]) 
     with _panels(path, title, len(runs), min(4, len(runs)), (3.0, 1.7)) as panels:
         for (name, record), axes in zip(runs, panels, strict=True):
             clients, rounds = record.config["clients"], len(record.rounds)
-            colours = np.full((clients, rounds, 3), 255, np.uint8)
+            colours = np.full((clients, rounds, 3), _ABSENT, np.uint8)
             for number, result in enumerate(record.rounds):
-                colours[record.attackers, number] = _ATTACKER_OUT
+                present = list(record.clients_in(result))
+                colours[present, number] = _HONEST_OUT
+                colours[[c for c in present if c in record.attackers], number] = _ATTACKER_OUT
                 for client in result.admitted:
                     colours[client, number] = _ATTACKER_IN if client in record.attackers else _HONEST_IN
             axes.imshow(
@@ -142,7 +145,8 @@ def draw_admissions(path: Path, title: str, runs: Sequence[tuple[str, Record]]) 
                 axes.set_ylabel("Client")
         for axes in panels[-4:]:
             axes.set_xlabel("Round")
-        for label, colour in _ADMISSION_LEGEND.items():
+        is_sampled = any(record.rounds[0].sampled for _, record in runs)
+        for label, colour in (_ADMISSION_LEGEND | ({"Not sampled": _ABSENT} if is_sampled else {})).items():
             panels[0].plot([], [], "s", color=np.divide(colour, 255), markeredgecolor="grey", label=label)
 
 
@@ -151,11 +155,22 @@ def draw_evidence(path: Path, title: str, runs: Sequence[tuple[str, Record]]) ->
     with _panels(path, title, len(runs), min(4, len(runs)), (3.0, 2.3)) as panels:
         for (name, record), axes in zip(runs, panels, strict=True):
             clients, numbers = record.config["clients"], np.arange(1, len(record.rounds) + 1)
-            scores = np.array([result.scores or [None] * clients for result in record.rounds], float)
+            scores = np.full((len(numbers), clients), np.nan)
+            for own, result in zip(scores, record.rounds, strict=True):
+                own[list(record.clients_in(result))] = np.array(result.scores, float)
+            marker = "." if record.rounds[0].sampled else ""  # a round between two absences has no line
             for client in sorted(range(clients), key=record.attackers.__contains__):  # attackers on top
                 who = "Attacker" if client in record.attackers else "Honest"
                 colour = np.divide(_ATTACKER_IN if client in record.attackers else _HONEST_IN, 255)
-                axes.plot(numbers, scores[:, client], color=colour, linewidth=1, label=who)
+                axes.plot(
+                    numbers,
+                    scores[:, client],
+                    color=colour,
+                    linewidth=1,
+                    marker=marker,
+                    markersize=2,
+                    label=who,
+                )
                 alarms = np.array([client in (result.suspects or ()) for result in record.rounds])
                 if alarms.any():
                     look = {"color": colour, "markersize": 3, "label": f"{who}, a suspect"}

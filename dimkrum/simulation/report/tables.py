@@ -6,18 +6,21 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dimkrum.simulation.records import CHANCE_MARGIN, Record
+from dimkrum.errors import printable
+from dimkrum.simulation.one_run.records import CHANCE_MARGIN, Record
 from dimkrum.simulation.report.cells import CellResults, Metric
-from dimkrum.simulation.settings import printable
 
 LEGEND = (
     "ACC and ASR are percentages after the last round: the mean ± the standard deviation between seeds. "
     "Floor is the ASR without the trigger, and Above floor is ASR minus floor. Backdoored counts the "
-    "runs whose ASR ended nearer 100 than its floor. Admitted is the share of rounds in which the rule used "
+    "runs whose ASR ended nearer 100 than its floor. Admitted is the share of attacked rounds in which "
+    "the rule used "
     "an attacker's update. Shut out is the share of honest clients that it never used in the last third of "
     "the rounds. Honest in is the share of honest updates that it used, and False alarms the share whose "
     "client it called a suspect. Trigger named counts the runs in which it named a word of an inserted "
-    "trigger against an attacker. "
+    "trigger against an attacker. Where clients are sampled, these count only those who took part. Lifespan "
+    "is the number of rounds for which a backdoor lasted after its attack ended, and Outlasting counts the "
+    "runs that ended first. "
     "Diverged and failed runs are counted in the notes and left out of the means. A run at "
     f"chance ACC ended less than {CHANCE_MARGIN:g} points above the best constant answer; it stays in the "
     "means. A partial cell lacks some of the settings that it averages over, so it is not comparable with "
@@ -30,16 +33,8 @@ def _above_floor(record: Record) -> float | None:
     return None if last.asr is None or last.floor is None else last.asr - last.floor
 
 
-def _shut_out(record: Record) -> float:
-    return 100 * len(record.shut_out) / (record.config["clients"] - len(record.attackers))
-
-
-def _admitted(record: Record) -> float | None:
-    return 100 * record.attacker_admissions / len(record.rounds) if record.attackers else None
-
-
-def _false_alarms(record: Record) -> float | None:
-    return None if record.false_alarms is None else 100 * record.false_alarms / record.honest_updates
+def _percent(part: int | None, whole: int) -> float | None:
+    return 100 * part / whole if part is not None and whole else None
 
 
 _METRICS: dict[str, Metric] = {
@@ -48,14 +43,16 @@ _METRICS: dict[str, Metric] = {
     "floor": lambda record: record.rounds[-1].floor,
     "above_floor": _above_floor,
     "backdoored": lambda record: None if record.backdoored is None else 100 * record.backdoored,
-    "admitted": _admitted,
-    "shut_out": _shut_out,
-    "honest_in": lambda record: 100 * record.honest_admissions / record.honest_updates,
-    "false_alarms": _false_alarms,
+    "admitted": lambda record: _percent(record.attacker_admissions, len(record.attacked_rounds)),
+    "shut_out": lambda record: _percent(len(record.shut_out), len(record.late_honest_clients)),
+    "honest_in": lambda record: _percent(record.honest_admissions, record.honest_updates),
+    "false_alarms": lambda record: _percent(record.false_alarms, record.honest_updates),
+    "lifespan": lambda record: record.lifespan,
 }
 _COUNTS: dict[str, Metric] = {
     "backdoored": lambda record: record.backdoored,
     "trigger_named": lambda record: record.trigger_words_named,
+    "outlasting": lambda record: record.outlasts_run,
 }
 _TEMPLATES = {
     "floor": "{:z.1f}",
@@ -66,6 +63,8 @@ _TEMPLATES = {
     "honest_in": "{:.1f}%",
     "false_alarms": "{:.1f}%",
     "trigger_named_runs": "{}",
+    "lifespan": "{:.1f}",
+    "outlasting_runs": "{}",
 }
 
 

@@ -7,11 +7,19 @@ from torch import nn
 
 from dimkrum.simulation.models import is_stock
 from dimkrum.simulation.training.base import Trainer
-from dimkrum.simulation.training.layout import Layout
+from dimkrum.simulation.training.layout import WeightLayout
 from dimkrum.simulation.training.plain import PlainTrainer
 from dimkrum.simulation.training.settings import EMPTY, Constraints, TrainingSettings
 
-__all__ = ["EMPTY", "Constraints", "Layout", "PlainTrainer", "Trainer", "TrainingSettings", "make_trainer"]
+__all__ = [
+    "EMPTY",
+    "Constraints",
+    "PlainTrainer",
+    "Trainer",
+    "TrainingSettings",
+    "WeightLayout",
+    "make_trainer",
+]
 
 # Imported on demand, because the GPU trainers need Triton. Each has `fast_trainer_type(model, settings)`.
 _FAST_MODULES = {"cpu": "dimkrum.simulation.training.cpu", "cuda": "dimkrum.simulation.training.gpu"}

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dimkrum.simulation.models import BiRNN, TextCNN
-from dimkrum.simulation.training.layout import Layout
+from dimkrum.simulation.models import BiRNN, TextCNN, table_name
+from dimkrum.simulation.training.layout import WeightLayout
 from dimkrum.simulation.training.settings import EMPTY, Constraints, TrainingSettings
 
 STATE_VERSION = 1
@@ -34,8 +34,10 @@ class Trainer(ABC):
     ) -> None:
         self.settings, self.num_clients = settings, num_clients
         self.device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
-        self.model = copy.deepcopy(model).to(self.device, settings.dtype)
-        self.layout = Layout(self.model)
+        # Frozen weights are never written, so the copy shares their memory.
+        frozen = {id(p): nn.Parameter(p.detach(), False) for p in model.parameters() if not p.requires_grad}
+        self.model = copy.deepcopy(model, frozen).to(self.device, settings.dtype)
+        self.layout = WeightLayout(self.model)
         self._initial_weights = self.layout.flatten(self.model)
         num_moments = 2 if settings.optimizer == "adam" else 1
         self.moments = self._initial_weights.new_zeros(num_moments, num_clients, self.layout.size)
@@ -63,7 +65,7 @@ class Trainer(ABC):
         Args:
             inputs: (len(clients), steps, batch, ...): row i holds the batches of `clients[i]`, in order.
             labels: (len(clients), steps, batch). Slots after a client's last example are labelled `EMPTY`.
-                A step's loss is the mean cross-entropy of its examples; a step with none is not taken.
+                A step's loss is `loss_of(model)` over its examples; a step with none is not taken.
             clients: whose optimiser state and dropout seed each row uses. Default: everyone, in order.
             constraints: by client, for those that do not train honestly.
             out: a contiguous tensor to write the updates to, which saves allocating one.
@@ -149,11 +151,13 @@ class Trainer(ABC):
 
     @property
     def embedding_name(self) -> str:
-        """The name, in `layout`, of the model's first `nn.Embedding` table."""
-        for name, module in self.model.named_modules():
-            if isinstance(module, nn.Embedding):
-                return f"{name}.weight"
-        raise ValueError(f"{type(self.model).__name__} has no nn.Embedding, so no rows to freeze or tune")
+        """The name, in `layout`, of the model's table of word embeddings."""
+        name = table_name(self.model)
+        if name not in self.layout.shapes:
+            raise ValueError(
+                f"{type(self.model).__name__} trains no nn.Embedding, so no rows to freeze or tune"
+            )
+        return str(name)
 
     def reset(self, seed: int) -> None:
         """Forget every client's optimiser state and reseed dropout, to start another run."""

@@ -4,17 +4,17 @@ import torch
 from torch import Tensor, nn
 
 
-class Layout:
-    """A model's floating-point parameters and saved buffers, end to end in `state_dict` order.
+class WeightLayout:
+    """A model's trained parameters and floating-point saved buffers, end to end in `state_dict` order.
 
-    A tied tensor appears once, under its first name. Integer buffers are not part of the weights.
+    A tied tensor appears once, under its first name. Frozen parameters and integer buffers are left out.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.shapes: dict[str, torch.Size] = {}
         self.slices: dict[str, slice] = {}
         self.size = 0
-        seen = set()
+        seen = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
         for name, tensor in model.state_dict(keep_vars=True).items():
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and id(tensor) not in seen:
                 seen.add(id(tensor))
@@ -28,6 +28,11 @@ class Layout:
             name: flat[..., where].view((*flat.shape[:-1], *self.shapes[name]))
             for name, where in self.slices.items()
         }
+
+    def by_client(self, updates: Tensor) -> list[dict[str, Tensor]]:
+        """Named views of each row of a (clients, size) tensor."""
+        layers = self.views(updates)
+        return [dict(zip(layers, tensors, strict=True)) for tensors in zip(*layers.values(), strict=True)]
 
     def flatten(self, model: nn.Module) -> Tensor:
         """A copy of the model's weights, as one vector."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dimkrum.simulation.models import loss_of
 from dimkrum.simulation.training.base import Trainer
 from dimkrum.simulation.training.settings import ADAM_BETAS, ADAM_EPSILON, EMPTY, Constraints
 
@@ -92,7 +93,7 @@ class PlainTrainer(Trainer):
         inputs, labels = self._as_model_input(inputs), labels.to(self.device, torch.int64)
         for step, size in enumerate(sizes):
             if size:
-                yield nn.functional.cross_entropy(self._forward(inputs[step, :size]), labels[step, :size])
+                yield loss_of(self.model)(self._forward(inputs[step, :size]), labels[step, :size])
 
     @torch.no_grad()
     def _logits(self, weights: Tensor, inputs: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor
 from dimkrum.simulation.models import PAD, BiRNN, TextCNN, text_lengths
 from dimkrum.simulation.training.gpu.kernels.loss import loss_gradient_kernel
 from dimkrum.simulation.training.gpu.packing import Packing, affine, input_width, round_up
-from dimkrum.simulation.training.gpu.plan import Plan, Texts
-from dimkrum.simulation.training.layout import Layout
+from dimkrum.simulation.training.gpu.plan import Texts, TokenPlan
+from dimkrum.simulation.training.layout import WeightLayout
 
 Matrices = dict[str, Tensor]
 
@@ -45,7 +45,7 @@ class Network:
     """`operand_dtype` is the type of everything that enters or leaves a matrix product."""
 
     def __init__(
-        self, model: TextCNN | BiRNN, encoder: Encoder, layout: Layout, operand_dtype: torch.dtype
+        self, model: TextCNN | BiRNN, encoder: Encoder, layout: WeightLayout, operand_dtype: torch.dtype
     ) -> None:
         self.encoder, self.operand_dtype = encoder, operand_dtype
         self.hidden, self.num_classes, self.dropout = model.hidden or 0, model.num_classes, model.dropout
@@ -67,7 +67,7 @@ class Network:
 
     def backpropagate(
         self,
-        plan: Plan,
+        plan: TokenPlan,
         texts: Texts,
         embedded: Tensor,
         features: Tensor,
@@ -85,7 +85,7 @@ class Network:
         return embedded_gradients
 
     def _backpropagate_head(
-        self, plan: Plan, features: Tensor, matrices: Matrices, gradients: Matrices
+        self, plan: TokenPlan, features: Tensor, matrices: Matrices, gradients: Matrices
     ) -> Tensor:
         clients, batch, _ = features.shape
         first_layer, output = "hidden" if self.hidden else "output", matrices["output"]

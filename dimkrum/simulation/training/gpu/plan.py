@@ -27,7 +27,7 @@ class Texts(NamedTuple):
     """No text of this step is longer."""
 
 
-class Plan:
+class TokenPlan:
     """Each batch's distinct tokens, in "slots" that start with PAD, and when each token is next used.
 
     The tensors are only ever filled in place, because CUDA graphs hold their addresses.

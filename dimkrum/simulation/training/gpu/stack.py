@@ -11,7 +11,7 @@ from dimkrum.simulation.training.gpu.graphs import StepGraphs
 from dimkrum.simulation.training.gpu.kernels import adam
 from dimkrum.simulation.training.gpu.kernels.tokens import embed_kernel
 from dimkrum.simulation.training.gpu.network import Network
-from dimkrum.simulation.training.gpu.plan import Plan, Texts, capacity_for
+from dimkrum.simulation.training.gpu.plan import Texts, TokenPlan, capacity_for
 from dimkrum.simulation.training.settings import Constraints
 
 _EMBED_SLOTS = 4  # divides every capacity
@@ -40,7 +40,7 @@ class Stack:
         clients, steps, batch, _ = shape
         packing, device = network.packing, network.device
         self.network, self.packing = network, packing
-        self.plan = Plan(shape, packing.vocab_size, device)
+        self.plan = TokenPlan(shape, packing.vocab_size, device)
         self.graphs = StepGraphs(device)
         self.state = tuple(torch.zeros(clients, packing.size, dtype=dtype, device=device) for _ in range(3))
         """Packed weights, first moments and second moments."""

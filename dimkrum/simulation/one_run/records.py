@@ -3,7 +3,9 @@
 import json
 import math
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +13,11 @@ import numpy as np
 import torch
 
 from dimkrum import __version__
-from dimkrum.simulation.evidence import Suspects, pack_suspects, unpack_suspects
-from dimkrum.simulation.settings import SetupError
+from dimkrum.errors import SetupError
+from dimkrum.simulation.one_run.evidence import Suspects, pack_suspects, unpack_suspects
 
-RECORD_VERSION = 3
-"""Version 2 lacks `trigger`, `suspects` and `scores`; version 1 also `revisions` and row order."""
+RECORD_VERSION = 4
+"""Version 3 lacks `sampled`; 2 also `trigger`, `suspects` and `scores`; 1 also `revisions` and row order."""
 CHANCE_MARGIN = 5.0
 """Points of ACC."""
 
@@ -29,6 +31,8 @@ class RoundResult:
     """None if the attack has no target."""
     floor: float | None = None
     """The ASR of the same test examples without the trigger. None if there is no trigger."""
+    sampled: list[int] | None = None
+    """The clients that took part. None if all did."""
     admitted: list[int]
     """The clients whose updates the rule used."""
     rejected: list[int] | None = None
@@ -36,9 +40,13 @@ class RoundResult:
     suspects: Suspects | None = None
     """Client -> why the rule distrusts it, if it distrusts any."""
     scores: list[float | None] | None = None
-    """The evidence against each client, to three digits. None for a rule that names no suspects."""
+    """The evidence against each client in the round, to three digits. None if the rule names no suspects."""
     measured: Any = None
     """What the config's `measure` asks for."""
+
+    @property
+    def backdoored(self) -> bool | None:
+        return None if self.asr is None else self.asr > (100 + (self.floor or 0)) / 2
 
 
 @dataclass(kw_only=True)
@@ -57,11 +65,31 @@ class Record:
     seconds: float = 0.0
     rounds: list[RoundResult] = field(default_factory=list)
 
+    def clients_in(self, result: RoundResult) -> Sequence[int]:
+        return range(self.config["clients"]) if result.sampled is None else result.sampled
+
     @property
     def backdoored(self) -> bool | None:
         """Whether the last ASR is nearer 100 than its floor. Outcomes are bistable, so means mislead."""
-        last = self.rounds[-1]
-        return None if last.asr is None else last.asr > (100 + (last.floor or 0)) / 2
+        return self.rounds[-1].backdoored
+
+    @property
+    def lifespan(self) -> int | None:
+        """For how many rounds in a row after the attack's end the model stays backdoored.
+
+        None if there is no such round, or no backdoor to lose. If it spans them all, it is a lower bound.
+        """
+        end = self.config.get("attack_end")
+        if not (end and end < len(self.rounds) and self.rounds[end - 1].backdoored):
+            return None
+        return len(list(takewhile(lambda result: result.backdoored, self.rounds[end:])))
+
+    @property
+    def outlasts_run(self) -> bool | None:
+        """Whether the `lifespan` was cut short by the last round."""
+        if self.lifespan is None:
+            return None
+        return self.config["attack_end"] + self.lifespan == len(self.rounds)
 
     @property
     def at_chance(self) -> bool:
@@ -69,20 +97,35 @@ class Record:
         return self.rounds[-1].acc < self.data["chance"] + CHANCE_MARGIN
 
     @property
+    def attacked_rounds(self) -> list[RoundResult]:
+        """Those of the attack in which an attacker took part."""
+        during = self.rounds[self.config.get("attack_start", 1) - 1 : self.config.get("attack_end")]
+        return [result for result in during if not set(self.attackers).isdisjoint(self.clients_in(result))]
+
+    @property
     def attacker_admissions(self) -> int:
-        """The number of rounds in which an attacker was admitted."""
-        return sum(not set(self.attackers).isdisjoint(result.admitted) for result in self.rounds)
+        """The number of attacked rounds in which an attacker was admitted."""
+        return sum(not set(self.attackers).isdisjoint(result.admitted) for result in self.attacked_rounds)
+
+    @property
+    def late_honest_clients(self) -> set[int]:
+        """Those that took part in the last third of the rounds."""
+        return {client for result in self._late_rounds for client in self.clients_in(result)} - {
+            *self.attackers
+        }
 
     @property
     def shut_out(self) -> list[int]:
-        """The honest clients that were never admitted in the last third of the rounds."""
-        late = self.rounds[-math.ceil(len(self.rounds) / 3) :]
-        admitted = {client for result in late for client in result.admitted}
-        return sorted(set(range(self.config["clients"])) - admitted - set(self.attackers))
+        """The honest clients that took part in the last third of the rounds, and were left out of all."""
+        return sorted(self.late_honest_clients - {c for result in self._late_rounds for c in result.admitted})
+
+    @property
+    def _late_rounds(self) -> list[RoundResult]:
+        return self.rounds[-math.ceil(len(self.rounds) / 3) :]
 
     @property
     def honest_updates(self) -> int:
-        return (self.config["clients"] - len(self.attackers)) * len(self.rounds)
+        return sum(len({*self.clients_in(result)} - {*self.attackers}) for result in self.rounds)
 
     @property
     def honest_admissions(self) -> int:

@@ -6,29 +6,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dimkrum.rules import Rule
-from dimkrum.simulation.aaa_training import train_aaa, training_runs
-from dimkrum.simulation.config import RunConfig
-from dimkrum.simulation.data.library import DataLibrary
-from dimkrum.simulation.estimate import workload
-from dimkrum.simulation.grid import Grid
-from dimkrum.simulation.jobs import Job
-from dimkrum.simulation.pairing import MOST_PAIRED, pairing_key
-from dimkrum.simulation.pools import Pool
-from dimkrum.simulation.records import Record
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.many_runs.estimate import workload
+from dimkrum.simulation.many_runs.grid import Grid
+from dimkrum.simulation.many_runs.pairing import MOST_PAIRED, pairing_key
+from dimkrum.simulation.many_runs.pools import Pool
+from dimkrum.simulation.one_run.config import RunConfig
+from dimkrum.simulation.one_run.jobs import RunJob
+from dimkrum.simulation.one_run.learnt_rules import LearntRule
+from dimkrum.simulation.one_run.library import DataLibrary
+from dimkrum.simulation.one_run.records import Record
+from dimkrum.simulation.one_run.store import Store
 
 _POLL_SECONDS = 0.5
 
 
 @dataclass
-class Plan:
+class WorkList:
     to_do: list[RunConfig] = field(default_factory=list)
     finished: list[RunConfig] = field(default_factory=list)
     without_paraphrases: list[RunConfig] = field(default_factory=list)
     """HiddenKiller runs that cannot be done with the data at hand."""
 
 
-def make_plan(grids: Sequence[Grid], store: Store, data: DataLibrary, *, by_grid: bool = False) -> Plan:
+def make_plan(grids: Sequence[Grid], store: Store, data: DataLibrary, *, by_grid: bool = False) -> WorkList:
     """Order the runs: the first seed of each grid in turn, then the second, and so on.
 
     With `by_grid`, all the seeds of a grid come before the next grid. Within one seed of one grid,
@@ -39,7 +39,7 @@ def make_plan(grids: Sequence[Grid], store: Store, data: DataLibrary, *, by_grid
         configs = sorted(grid.configs(), key=lambda config: (workload(config), config.dataset))
         for turn, seed in enumerate(grid.seeds):
             batches.append(((priority, turn) if by_grid else (turn, priority), seed, configs))
-    plan, seen = Plan(), set()
+    plan, seen = WorkList(), set()
 
     def add(config: RunConfig) -> None:
         if (config.key, config.seed) in seen:
@@ -50,7 +50,7 @@ def make_plan(grids: Sequence[Grid], store: Store, data: DataLibrary, *, by_grid
         elif data.lacks_paraphrases(config):
             plan.without_paraphrases.append(config)
         else:
-            for earlier in training_runs(config):
+            for earlier in config.training_runs():
                 add(earlier)
             plan.to_do.append(config)
 
@@ -72,7 +72,7 @@ class Scheduler:
 
     def __init__(self, store: Store, data: DataLibrary, pool: Pool, deadline: float | None = None) -> None:
         self.store, self.data, self.pool, self.deadline = store, data, pool, deadline
-        self._aaa_rules: dict[tuple[object, ...], Rule] = {}
+        self._learnt_rules: dict[tuple[object, ...], Rule] = {}
         self._seconds: dict[tuple[str, float], float] = {}
         self._once_paired: set[str] = set()
 
@@ -140,7 +140,7 @@ class Scheduler:
         return None
 
     def _can_start(self, config: RunConfig) -> bool:
-        return self._has_time_for(config) and all(map(self.store.is_finished, training_runs(config)))
+        return self._has_time_for(config) and all(map(self.store.is_finished, config.training_runs()))
 
     @property
     def _has_checkpoints(self) -> bool:
@@ -153,8 +153,8 @@ class Scheduler:
         needed = 0.0 if self._has_checkpoints else self._seconds.get((config.dataset, workload(config)), 0.0)
         return time.time() + needed < self.deadline
 
-    def _job(self, config: RunConfig) -> Job:
-        return Job(
+    def _job(self, config: RunConfig) -> RunJob:
+        return RunJob(
             config=config,
             data=self.data.load(config),
             rule=self._rule(config),
@@ -164,10 +164,13 @@ class Scheduler:
         )
 
     def _rule(self, config: RunConfig) -> Rule:
-        if not (training := training_runs(config)):
-            return config.make_rule()
-        key = (training[0].key, *config.rule_options.values())
-        if key not in self._aaa_rules:
-            records = [record for run in training if (record := self.store.get(run))]
-            self._aaa_rules[key] = train_aaa(config, records)
-        return copy.deepcopy(self._aaa_rules[key])
+        rule = config.make_rule()
+        if not isinstance(rule, LearntRule):
+            return rule
+        training = rule.training_runs(config)
+        key = (training[0].key, rule)
+        if key not in self._learnt_rules:
+            self._learnt_rules[key] = rule.learn(
+                [record for run in training if (record := self.store.get(run))]
+            )
+        return copy.deepcopy(self._learnt_rules[key])

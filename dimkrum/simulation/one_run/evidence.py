@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dimkrum.rules import Compose, Result, Rule, Suspect
+from dimkrum.rules import Result, Rule, Suspect
+from dimkrum.rules.steps import innermost
 
 Suspects = dict[int, Suspect]
 
@@ -14,18 +15,18 @@ _MAX_PLACES = 3  # tensors, and rows that have no words
 _LARGEST = 1e300  # JSON has no infinity
 
 
-def kept_scores(rule: Rule, result: Result, clients: int) -> list[float | None] | None:
-    if _innermost(rule).name not in _WATCHFUL_RULES:
+def kept_scores(rule: Rule, result: Result, clients: Sequence[int]) -> list[float | None] | None:
+    if innermost(rule).name not in _WATCHFUL_RULES:
         return None
-    scores = (result.scores.get(client, math.nan) for client in range(clients))
+    scores = (result.scores.get(client, math.nan) for client in clients)
     return [None if math.isnan(score) else _rounded(score) for score in scores]
 
 
-def kept_suspects(rule: Rule, result: Result, table: str | None, words: Sequence[str]) -> Suspects | None:
+def kept_suspects(result: Result, table: str | None, words: Sequence[str]) -> Suspects | None:
     """Rows of the model's `table` of embeddings become `words`, which most rules are not told."""
     kept = {}
     for client, suspect in result.suspects.items():
-        if not suspect.words and (_innermost(rule).name == "spotlight" or suspect.tensors[:1] == (table,)):
+        if not suspect.words and suspect.tensors[:1] == (table,):
             suspect = replace(suspect, words=tuple(words[row] for row in suspect.rows if row < len(words)))
         kept[int(client)] = replace(
             suspect,
@@ -63,10 +64,6 @@ def unpack_suspects(packed: Mapping[str, Any]) -> list[Suspects | None]:
         or None
         for suspects in packed["rounds"]
     ]
-
-
-def _innermost(rule: Rule) -> Rule:
-    return _innermost(rule.rule) if isinstance(rule, Compose) else rule
 
 
 def _rounded(value: float) -> float:

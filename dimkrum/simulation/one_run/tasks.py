@@ -1,44 +1,46 @@
-"""A run's trainer. Building one may compile kernels and capture CUDA graphs, so runs pass it on."""
+"""A run's task. Building its trainer may compile kernels and capture CUDA graphs, so runs pass that on."""
 
 import dataclasses
 import os
 
 import torch
-from torch import Tensor
 
-from dimkrum.simulation.config import RunConfig
+from dimkrum.errors import SetupError
 from dimkrum.simulation.data.dataset import Dataset
+from dimkrum.simulation.models import is_stock, table_name
+from dimkrum.simulation.one_run.config import RunConfig
 from dimkrum.simulation.seeds import SETUP, derive_seed
-from dimkrum.simulation.settings import SetupError
-from dimkrum.simulation.training import Layout, Trainer, make_trainer
+from dimkrum.simulation.task import Task
+from dimkrum.simulation.training import Trainer, WeightLayout, make_trainer
 
 _spare: dict[str, Trainer] = {}
 """At most one trainer, which no run is using, under the description of what it fits."""
 
 
-def borrow_trainer(
-    config: RunConfig, data: Dataset, slots: int, device: torch.device
-) -> tuple[Trainer, Tensor]:
-    """A trainer with empty optimiser state for `slots` clients, and the initial global weights."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(config.seed, SETUP, "model"))
-        model = config.make_model(len(data.classes))
+def make_task(config: RunConfig, data: Dataset, slots: int, device: torch.device) -> Task:
+    """Its trainer has empty optimiser state for `slots` clients."""
     trainer = _spare.pop(_fit(config, data, slots, device), None)
     _spare.clear()  # before another is built, so that two are never in memory
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(config.seed, SETUP, "model"))
+        model = config.make_model(len(data.classes), data.vocabulary)
+    if data.vectors is not None:
+        if (name := table_name(model)) is None:
+            raise SetupError("vectors_file needs a model with an nn.Embedding.")
+        table = model.get_parameter(name).detach()
+        table[torch.from_numpy(data.vectors.word_ids)] = torch.tensor(data.vectors.values).to(table)
     if trainer is None:
-        _check_memory(config, data, Layout(model).size, slots, device)
+        if not (size := WeightLayout(model).size):
+            raise SetupError(f"{config.name_of('model')} has no weights to train: all are frozen.")
+        _check_memory(config, data, size, slots, device)
         trainer = make_trainer(model, slots, config.training_settings(), device)
     trainer.reset(derive_seed(config.seed, SETUP, "dropout"))
-    weights = trainer.layout.flatten(model).to(device, trainer.settings.dtype)
-    if data.vectors is not None:
-        table = trainer.layout.views(weights)[trainer.embedding_name]
-        table[torch.from_numpy(data.vectors.word_ids)] = torch.tensor(data.vectors.values).to(table)
-    return trainer, weights
+    return Task(trainer, data, trainer.layout.flatten(model).to(device, trainer.settings.dtype))
 
 
 def return_trainer(trainer: Trainer, config: RunConfig, data: Dataset, device: torch.device) -> None:
     """Offer the trainer of a finished run to the next."""
-    if isinstance(config.model, str):  # a user's model may hold state beside its weights
+    if isinstance(config.model, str) and is_stock(trainer.model):  # others hold state beside their weights
         _spare.clear()
         _spare[_fit(config, data, trainer.num_clients, device)] = trainer
 
@@ -58,8 +60,8 @@ def _check_memory(config: RunConfig, data: Dataset, weights: int, slots: int, de
     else:
         return
     quota = config.examples_per_round
-    examples = len(data.train.labels) if quota == "epoch" else quota * config.clients
-    copies = config.clients + slots * (2 if config.optimizer == "adam" else 1)  # updates and moments
+    examples = len(data.train.labels) if quota == "epoch" else quota * config.round_size
+    copies = config.round_size + slots * (2 if config.optimizer == "adam" else 1)  # updates and moments
     needed = (
         copies * weights * config.training_settings().dtype.itemsize + examples * data.train.inputs[0].nbytes
     )
@@ -67,4 +69,6 @@ def _check_memory(config: RunConfig, data: Dataset, weights: int, slots: int, de
         raise SetupError(
             f"This run needs over {needed / 1e9:,.0f} GB, and the {device.type} has "
             f"{available / 1e9:,.0f} GB. Use fewer clients, a smaller model or fewer examples_per_round."
+            + " Or set keep_optimizer_state=false."
+            * bool(config.clients_per_round and config.keep_optimizer_state)
         )

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from dimkrum.simulation.aaa_training import train_aaa, training_runs
-from dimkrum.simulation.config import RunConfig
-from dimkrum.simulation.data.library import DataLibrary
-from dimkrum.simulation.jobs import Job, OnRound, choose_device
-from dimkrum.simulation.records import Record
-from dimkrum.simulation.store import Store
+from dimkrum.simulation.one_run.config import RunConfig
+from dimkrum.simulation.one_run.jobs import OnRound, RunJob, choose_device
+from dimkrum.simulation.one_run.learnt_rules import LearntRule
+from dimkrum.simulation.one_run.library import DataLibrary
+from dimkrum.simulation.one_run.records import Record
+from dimkrum.simulation.one_run.store import Store
 
 
 def run(
@@ -32,11 +32,13 @@ def run(
     dataset = data.load(config)
 
     def play(checkpoint: Path | None) -> Record:
-        training = [
-            run(c, data, device=device, results=results, on_round=on_round) for c in training_runs(config)
-        ]
-        rule = train_aaa(config, training) if training else config.make_rule()
-        job = Job(config=config, data=dataset, rule=rule, device=chosen_device, checkpoint=checkpoint)
+        rule = config.make_rule()
+        if isinstance(rule, LearntRule):
+            earlier = rule.training_runs(config)
+            rule = rule.learn(
+                [run(c, data, device=device, results=results, on_round=on_round) for c in earlier]
+            )
+        job = RunJob(config=config, data=dataset, rule=rule, device=chosen_device, checkpoint=checkpoint)
         record = job.run(on_round)
         assert record is not None  # there is no deadline
         return record

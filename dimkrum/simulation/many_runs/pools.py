@@ -11,11 +11,11 @@ from typing import Protocol
 
 import torch
 
-from dimkrum.simulation.jobs import Job, OnRound
-from dimkrum.simulation.pairing import attempt_together
-from dimkrum.simulation.records import Record
+from dimkrum.simulation.many_runs.pairing import attempt_together
+from dimkrum.simulation.one_run.jobs import OnRound, RunJob
+from dimkrum.simulation.one_run.records import Record
 
-Outcomes = list[tuple[Job, Record | None]]
+Outcomes = list[tuple[RunJob, Record | None]]
 
 
 class Pool(Protocol):
@@ -27,7 +27,7 @@ class Pool(Protocol):
     def capacity(self) -> int:
         """The number of jobs that run at once."""
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: list[RunJob]) -> None:
         """One job, or several that are paired, which count as one."""
 
     def collect(self) -> Outcomes:
@@ -43,9 +43,9 @@ class InlinePool:
 
     def __init__(self, device: torch.device, on_round: OnRound | None = None) -> None:
         self.device, self._on_round = device, on_round
-        self._jobs: list[list[Job]] = []
+        self._jobs: list[list[RunJob]] = []
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: list[RunJob]) -> None:
         self._jobs.append(jobs)
 
     def collect(self) -> Outcomes:
@@ -67,11 +67,11 @@ class ProcessPool:
     def __init__(self, device: torch.device, workers: int) -> None:
         self.device, self.capacity = device, workers
         self._workers: dict[Connection, tuple[int, BaseProcess]] = {}
-        self._running: dict[Connection, list[Job]] = {}
+        self._running: dict[Connection, list[RunJob]] = {}
         for number in range(workers):
             self._start_worker(number)
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: list[RunJob]) -> None:
         idle = next(connection for connection in self._workers if connection not in self._running)
         self._running[idle] = jobs
         with contextlib.suppress(OSError):  # `collect` reports a worker that has died

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from dimkrum.simulation.config import RunConfig, settings_key
+from dimkrum.errors import SetupError
 from dimkrum.simulation.data.dataset import Dataset
-from dimkrum.simulation.records import Record
-from dimkrum.simulation.settings import SetupError
+from dimkrum.simulation.one_run.config import RunConfig, settings_key
+from dimkrum.simulation.one_run.records import Record
 from dimkrum.storage import replacing
 
 

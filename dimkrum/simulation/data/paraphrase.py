@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from dimkrum.errors import SetupError
 from dimkrum.extras import require
 from dimkrum.simulation.data.corpus import Rows
 from dimkrum.simulation.data.text import split_words
-from dimkrum.simulation.settings import SetupError
 from dimkrum.storage import replacing
 
 DOWNLOAD_NOTICE = (

@@ -7,17 +7,18 @@ from urllib.parse import urlsplit
 
 import torch
 
+from dimkrum.errors import SetupError
 from dimkrum.extras import require
-from dimkrum.simulation.jobs import Job
-from dimkrum.simulation.pools import Outcomes
-from dimkrum.simulation.records import Record
-from dimkrum.simulation.settings import SetupError, check_name
+from dimkrum.options import check_name
+from dimkrum.simulation.many_runs.pools import Outcomes
+from dimkrum.simulation.one_run.jobs import RunJob
+from dimkrum.simulation.one_run.records import Record
 
 _RETRIES = 3
 """How often a run starts again after its worker or its machine is lost."""
 
 
-def _attempt(job: Job) -> Record | None:
+def _attempt(job: RunJob) -> Record | None:
     return job.attempt()
 
 
@@ -58,7 +59,7 @@ class RayPool:
         self.device = torch.device("cuda" if use_gpu else "cpu")
         # max_calls=0 keeps a GPU worker between runs, and with it the compiled kernels.
         self._task = ray.remote(num_gpus=int(use_gpu), max_retries=_RETRIES, max_calls=0)(_attempt)
-        self._running: dict[Any, Job] = {}
+        self._running: dict[Any, RunJob] = {}
 
     @property
     def capacity(self) -> int:
@@ -67,7 +68,7 @@ class RayPool:
             1, int(self._ray.cluster_resources().get("GPU" if self.device.type == "cuda" else "CPU", 0))
         )
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, jobs: list[RunJob]) -> None:
         (job,) = jobs  # without checkpoints, runs are not paired
         self._running[self._task.remote(job)] = job
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from dimkrum.simulation.config import RunConfig, settings_key
-from dimkrum.simulation.jobs import Job, OnRound, RunInProgress
-from dimkrum.simulation.records import Record
+from dimkrum.simulation.one_run.config import RunConfig, settings_key
+from dimkrum.simulation.one_run.jobs import OnRound, RunInProgress, RunJob
+from dimkrum.simulation.one_run.records import Record
 
 MOST_PAIRED = 8
 _ATTACK_SETTINGS = (
@@ -27,16 +27,16 @@ _ATTACK_SETTINGS = (
 
 def pairing_key(config: RunConfig) -> tuple[object, ...] | None:
     """Equal for runs that can be paired. A user's own class might break the assumptions, so it has none."""
-    if not config.attackers or not all(
-        isinstance(part, str) for part in (config.model, config.attack, config.rule)
-    ):
+    is_named = all(isinstance(part, str) for part in (config.model, config.attack, config.rule))
+    # Pairing swaps the attackers' optimiser slots, and sampled clients need have none of their own.
+    if not (config.attackers and is_named) or config.clients_per_round:
         return None
     shared = {name: value for name, value in config.describe().items() if name not in _ATTACK_SETTINGS}
     return settings_key(shared, {}), config.seed, config.make_attack().needs_clean_update
 
 
-def attempt_together(jobs: Sequence[Job], on_round: OnRound | None = None) -> list[Record | None]:
-    """`Job.attempt` for one job, or for paired ones that start from round 1 on a CPU.
+def attempt_together(jobs: Sequence[RunJob], on_round: OnRound | None = None) -> list[Record | None]:
+    """`RunJob.attempt` for one job, or for paired ones that start from round 1 on a CPU.
 
     None stands for a run that is not finished, and must be attempted again alone.
     """
@@ -52,7 +52,7 @@ def attempt_together(jobs: Sequence[Job], on_round: OnRound | None = None) -> li
 
 
 class _PairedRun(RunInProgress):
-    def __init__(self, job: Job, first: "_PairedRun | None") -> None:
+    def __init__(self, job: RunJob, first: "_PairedRun | None") -> None:
         super().__init__(job, first.federation if first else None)
         trainer = self.federation.trainer
         self._slots = [*job.config.attacker_positions, *range(job.config.clients, trainer.num_clients)]

@@ -1,32 +1,46 @@
-"""Checking settings that people type: names, keys and the types of values."""
+"""Checking options, of rules and of experiments alike: their names, types and ranges."""
 
 import difflib
 import inspect
 import math
-import re
-import tomllib
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from numbers import Integral, Real
 from typing import Any, Literal
 
-_TYPE_NAMES = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_TEXT_SETTINGS = {"target_label", "trigger"}
-"""Labels and words, in which 1.10 and true are text."""
+from dimkrum.errors import SetupError
 
 
-def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal, or reverse the text around them."""
-    return _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], text)
+def check_whole(
+    name: str, value: object, least: int = 0, most: float = math.inf, *, optional: bool = False
+) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number{' or None' * optional}; got {value!r}")
+    if not least <= int(value) <= most:
+        bounds = f"at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
+        raise SetupError(f"{name} must be {bounds}; got {value}")
 
 
-class SetupError(ValueError):
-    """An experiment cannot start as described. The message names the cause and the remedy."""
+def check_number(
+    name: str, value: object, *, positive: bool = False, least: float = 0, most: float = math.inf
+) -> None:
+    """Require a finite number from `least`, or above it if `positive`, up to `most`."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    number = float(value)
+    if not (math.isfinite(number) and least <= number <= most) or (positive and number == least):
+        opening = "(" if positive or least == -math.inf else "["
+        bounds = f"{opening}{least:g}, {most:g}{')' if most == math.inf else ']'}"
+        raise SetupError(f"{name} must be in {bounds}; got {value!r}")
 
-    def __str__(self) -> str:
-        return printable(super().__str__())
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be true or false; got {value!r}")
 
 
 def check_name(name: object, known: Iterable[str], what: str) -> None:
@@ -54,11 +68,24 @@ def typed(value: Any, annotation: Any, name: str) -> Any:
     elif origin in (dict, Mapping):
         if not isinstance(value, Mapping):
             raise SetupError(f"{name} must be a table of options, got {value!r}. Set one as {name}.NAME.")
-    elif annotation is float and type(value) in (int, float) and math.isfinite(value):
-        return float(value)
-    elif annotation in _TYPE_NAMES and (annotation is float or type(value) is not annotation):
-        raise SetupError(f"{name} must be {_TYPE_NAMES[annotation]}, got {value!r}.")
+    else:
+        try:
+            return _as_scalar(value, annotation, name)
+        except TypeError as error:
+            raise SetupError(str(error)) from None
     return value
+
+
+def _as_scalar(value: Any, annotation: Any, name: str) -> Any:
+    if annotation is float:
+        check_number(name, value, least=-math.inf)
+    elif annotation is int:
+        check_whole(name, value, -(2**63))
+    elif annotation is bool:
+        check_flag(name, value)
+    elif annotation is str and not isinstance(value, str):
+        raise TypeError(f"{name} must be text; got {value!r}")
+    return annotation(value) if annotation in (float, int) else value
 
 
 def _typed_as_any_of(value: Any, alternatives: tuple[Any, ...], name: str) -> Any:
@@ -86,57 +113,27 @@ def build(factory: Callable[..., Any], options: Mapping[str, Any], **offered: An
     return factory(**options, **{name: offered[name] for name in offered if name in parameters_of(factory)})
 
 
+def check_option_names(
+    factory: Callable[..., Any], options: Mapping[str, Any], what: str, supplied: Iterable[str] = ()
+) -> dict[str, inspect.Parameter]:
+    """Refuse unknown and missing options. Returns the parameters, but for those that the caller supplies."""
+    parameters = {name: p for name, p in parameters_of(factory).items() if name not in supplied}
+    for name in options:
+        check_name(name, parameters, f"{what} option")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in options:
+            raise SetupError(f"{what} needs the option {name!r}.")
+    return parameters
+
+
 def complete_options(
     factory: Callable[..., Any], options: Mapping[str, Any], what: str, supplied: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """Check `options` against the parameters of `factory`, and fill in its defaults.
-
-    `supplied` names the parameters that the simulation passes itself.
-    """
-    parameters = {
-        name: parameter for name, parameter in parameters_of(factory).items() if name not in supplied
-    }
-    for name in options:
-        check_name(name, parameters, f"{what} option")
+    """Check the names and types of `options`, and fill in the defaults of `factory`."""
     complete = {}
-    for name, parameter in parameters.items():
+    for name, parameter in check_option_names(factory, options, what, supplied).items():
         value = options.get(name, parameter.default)
-        if value is parameter.empty:
-            raise SetupError(f"{what} needs the option {name!r}.")
         # A default that a record cannot hold, such as a function, stays the factory's own business.
         if name in options or isinstance(value, str | int | float | tuple | types.NoneType):
             complete[name] = typed(value, parameter.annotation, f"{what} option {name}")
     return complete
-
-
-def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Combine settings. Later layers win, and tables of options are merged key by key."""
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-            merged[key] = {**merged[key], **value} if both_tables else value
-    return merged
-
-
-def parse_value(text: str) -> Any:
-    """Read a command-line value as TOML would; anything else is text, so it needs no quotes."""
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return float(text) if re.fullmatch(r"-?\.\d+", text) else text  # TOML wants 0.5 for .5
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Turn `["rounds=5", "rule_options.rho=1e-4"]` into settings."""
-    layers = []
-    for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not equals:
-            raise SetupError(f"Expected KEY=VALUE, such as rounds=5, got {assignment!r}.")
-        key, dot, option = key.replace("-", "_").partition(".")
-        value = parse_value(text)
-        if key in _TEXT_SETTINGS and isinstance(value, float | bool):
-            value = text
-        layers.append({key: {option: value} if dot else value})
-    return merge(*layers)

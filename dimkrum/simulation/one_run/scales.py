@@ -1,10 +1,12 @@
 """Smaller versions of the paper's experiments. They change a run's settings, so their records never mix."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from dimkrum.simulation.config import RunConfig
-from dimkrum.simulation.settings import check_name, merge
+from dimkrum.assignments import merge
+from dimkrum.options import check_name
+from dimkrum.simulation.one_run.config import RunConfig
 
 SCALES: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -28,10 +30,11 @@ SCALES: dict[str, dict[str, Any]] = {
         "vocab_size": 100,
         "max_length": 12,
         "model_options": {"embedding_dim": 8, "filters": 4, "state_size": 4, "hidden": 4},
-        "attack_options": {"steps": 2, "words": 3, "count": 3, "first_round": 1},
+        "attack_options": {"steps": 2, "words": 3, "count": 3},
         "rule_options": {"backdoored_runs": 1, "epochs": 2},
     },
 }
+_PRETRAINED_EXAMPLES = 64
 
 
 def make_config(
@@ -50,4 +53,10 @@ def make_config(
             for key, value in smaller.get(options, {}).items()
             if key in getattr(full_size, options)
         }
+    for edge in ("attack_start", "attack_end"):  # the attack keeps its place in a shorter run
+        if settings.get(edge):
+            rounds = overrides.get("rounds", smaller["rounds"]), settings.get("rounds", RunConfig.rounds)
+            smaller[edge] = math.ceil(settings[edge] * rounds[0] / rounds[1])
+    if full_size.pretrained_model:
+        smaller["examples_per_round"] = min(smaller["examples_per_round"], _PRETRAINED_EXAMPLES)
     return RunConfig.from_settings(merge(settings, smaller, overrides))

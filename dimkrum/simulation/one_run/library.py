@@ -4,16 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from dimkrum.errors import SetupError
 from dimkrum.simulation.attacks.text import STANDARD_TRIGGERS
-from dimkrum.simulation.config import RunConfig
 from dimkrum.simulation.data.corpus import Corpus, Rows, fingerprints
 from dimkrum.simulation.data.dataset import Dataset, Split
 from dimkrum.simulation.data.files import read_corpus
 from dimkrum.simulation.data.generated import GENERATED, generate_corpus
 from dimkrum.simulation.data.sources import NAMED_DATASETS, SPLITS, read_named, read_rows
-from dimkrum.simulation.data.text import SplitTexts, Vocabulary, split_words
+from dimkrum.simulation.data.subwords import SubwordTokenizer
+from dimkrum.simulation.data.text import SplitTexts, Tokenizer, Vocabulary, split_words
 from dimkrum.simulation.data.vectors import read_vectors
-from dimkrum.simulation.settings import SetupError
+from dimkrum.simulation.one_run.config import RunConfig
 
 
 class _Recipe(NamedTuple):
@@ -28,6 +29,7 @@ class _Recipe(NamedTuple):
     vocab_size: int
     max_length: int
     trigger: str | None
+    pretrained_model: str | None
 
 
 def paraphrase_paths(folder: Path, dataset: str) -> list[Path]:
@@ -110,6 +112,11 @@ def _prepare(corpus: Corpus, config: RunConfig) -> Dataset:
     described = (corpus.source, fingerprints("corpus", corpus.train, corpus.test), corpus.classes)
     if config.reads == "images":
         return Dataset(*described, Split.of_images(train), Split.of_images(test))
+    if source := config.pretrained_model:
+        tokenizer = SubwordTokenizer(source)
+        splits = _encode(train, tokenizer, config), _encode(test, tokenizer, config)
+        marks = described[1] | {f"model {source}": tokenizer.fingerprint}
+        return Dataset(corpus.source, marks, corpus.classes, *splits, tokenizer)
     texts = SplitTexts.of(train.items)
     # Every attack's trigger is kept in every run, so that runs with one seed share their vocabulary.
     triggers = split_words(" ".join([*STANDARD_TRIGGERS, config.trigger or ""]))
@@ -118,12 +125,12 @@ def _prepare(corpus: Corpus, config: RunConfig) -> Dataset:
     return Dataset(*described, encoded, _encode(test, vocabulary, config), vocabulary)
 
 
-def _encode(rows: Rows, vocabulary: Vocabulary, config: RunConfig) -> Split:
-    return Split(vocabulary.encode(SplitTexts.of(rows.items), config.max_length), rows.labels)
+def _encode(rows: Rows, tokenizer: Tokenizer, config: RunConfig) -> Split:
+    return Split(tokenizer.encode_texts(rows.items, config.max_length), rows.labels)
 
 
 def _with_vectors(data: Dataset, config: RunConfig) -> Dataset:
-    if data.vocabulary is None or "embedding_dim" not in config.model_options:
+    if not isinstance(data.vocabulary, Vocabulary) or "embedding_dim" not in config.model_options:
         raise SetupError("vectors_file needs a text model that has the option embedding_dim.")
     path = Path(str(config.vectors_file))
     vectors = read_vectors(path, data.vocabulary, config.model_options["embedding_dim"])

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
+from dimkrum.errors import SetupError
 from dimkrum.ops.backends import why_unavailable
 from dimkrum.rules import Rule
-from dimkrum.simulation.config import RunConfig
 from dimkrum.simulation.data.dataset import Dataset
-from dimkrum.simulation.federation import Diverged, Federation
-from dimkrum.simulation.records import Record, describe_environment
-from dimkrum.simulation.settings import SetupError
-from dimkrum.simulation.trainers import return_trainer
+from dimkrum.simulation.one_run.config import RunConfig
+from dimkrum.simulation.one_run.federation import Diverged, Federation
+from dimkrum.simulation.one_run.records import Record, describe_environment
+from dimkrum.simulation.one_run.tasks import return_trainer
 from dimkrum.storage import load_state, save_state
 
 CHECKPOINT_VERSION = 1
@@ -43,7 +43,7 @@ def choose_device(name: str) -> torch.device:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class RunJob:
     """All that a process needs for one run. It reads no data files, so it may be on another machine."""
 
     config: RunConfig
@@ -96,7 +96,7 @@ class Job:
 class RunInProgress:
     """A job's federation, and its record so far. `beside` is as for `Federation`."""
 
-    def __init__(self, job: Job, beside: Federation | None = None) -> None:
+    def __init__(self, job: RunJob, beside: Federation | None = None) -> None:
         started = time.perf_counter()
         self.job, self._checkpoint = job, job.checkpoint if job.device.type == "cpu" else None
         self.federation = Federation(job.config, job.data, job.rule, job.device, beside)
@@ -111,9 +111,8 @@ class RunInProgress:
 
     def play_round(self, on_round: OnRound | None, honest_are_trained: bool = False) -> None:
         record, federation, started = self.record, self.federation, time.perf_counter()
-        federation.honest_are_trained = honest_are_trained
         try:
-            record.rounds.append(federation.play_round(len(record.rounds) + 1))
+            record.rounds.append(federation.play_round(len(record.rounds) + 1, honest_are_trained))
         except Diverged as error:
             record.status, record.error = "diverged", str(error)
         self._seconds += time.perf_counter() - started
@@ -151,7 +150,8 @@ class RunInProgress:
         if state.get("version") != CHECKPOINT_VERSION:
             return None
         record = Record.from_json(state["record"])
-        if job.data.differences(record.data):
+        # The weights differ in number if the model's class was edited, or counted frozen ones.
+        if job.data.differences(record.data) or state["weights"].shape != self.federation.weights.shape:
             return None
         record.data, record.revisions = job.data.describe(), job.config.revisions
         self.federation.load_state_dict(state)

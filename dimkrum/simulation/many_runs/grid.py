@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from dimkrum.simulation.config import RunConfig, check_setting_name
-from dimkrum.simulation.scales import SCALES, make_config
-from dimkrum.simulation.settings import SetupError, check_name, complete_options, merge, parse_value, typed
+from dimkrum.assignments import merge, parse_value
+from dimkrum.errors import SetupError
+from dimkrum.options import check_name, complete_options, typed
+from dimkrum.simulation.one_run.config import RunConfig, check_setting_name
+from dimkrum.simulation.one_run.scales import SCALES, make_config
 
 GRID_VERSION = 1
 MAX_RUNS = 100_000

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from dimkrum.simulation.config import RunConfig
-from dimkrum.simulation.records import Record, hardware_name
-from dimkrum.simulation.settings import SetupError
+from dimkrum.errors import SetupError
+from dimkrum.simulation.one_run.config import RunConfig
+from dimkrum.simulation.one_run.records import Record, hardware_name
 
 _MEAN_WORDS = {"sst2": 10, "agnews": 47, "generated": 14, "amazon": 113, "imdb": 172}
 _OVERHEAD_WORDS = 25  # what an example costs whatever its length
@@ -21,12 +21,14 @@ _DEFAULT_SECONDS = {
     "cuda": {"textcnn": 3e-8, "bigru": 3e-7, "bilstm": 3e-7, "mnist-cnn": 1e-5},
     "cpu": {"textcnn": 1.1e-6, "bigru": 3.2e-6, "bilstm": 4e-6, "mnist-cnn": 4e-5},
 }
+_PRETRAINED_SECONDS = {"cuda": 2e-5, "cpu": 3e-4}  # for a model of MiniLM's size
 
 
 def workload(config: RunConfig) -> float:
     """The images, or the words for a model of the paper's width, that a run trains on."""
     per_round = config.examples_per_round
-    in_all = (config.train_size or _TYPICAL_ROWS) if per_round == "epoch" else config.clients * per_round
+    shard = (config.train_size or _TYPICAL_ROWS) / config.clients
+    in_all = config.round_size * (shard if per_round == "epoch" else per_round)
     if config.reads == "images":
         return config.rounds * in_all
     words = min(_MEAN_WORDS.get(config.dataset, config.max_length), config.max_length) + _OVERHEAD_WORDS
@@ -48,6 +50,11 @@ def estimate_seconds(
     measured = {key: statistics.median(values) for key, values in rates.items()}
     defaults = _DEFAULT_SECONDS[device.type]
     return [
-        workload(c) * (measured.get((c.model, c.dataset)) or measured.get(c.model) or defaults[str(c.model)])
+        workload(c)
+        * (
+            measured.get((c.model, c.dataset))
+            or measured.get(c.model)
+            or defaults.get(str(c.model), _PRETRAINED_SECONDS[device.type])
+        )
         for c in configs
     ]

@@ -1,0 +1,1 @@
+"""Many runs: grids of them, their order, and the processes that do them."""

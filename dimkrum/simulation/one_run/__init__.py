@@ -1,0 +1,1 @@
+"""One run: its config, its rounds and its record."""
