@@ -18,6 +18,7 @@ from dimkrum.simulation.models import text_lengths
 PACKED_ENCODERS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 PACKED_DECODERS = ("gpt2", "llama", "qwen2")
 ROW_TOKENS = 64  # longer rows waste attention on other texts, and shorter ones are hard to fill evenly
+HOST_TEXTS = 32  # to score at a time on a CPU, so that their activations stay in its cache
 
 
 class PretrainedClassifier(nn.Module):
@@ -65,6 +66,8 @@ class PretrainedClassifier(nn.Module):
         return self
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if not self.training and tokens.is_cpu and len(tokens) > HOST_TEXTS:
+            return torch.cat([self(part) for part in tokens.split(HOST_TEXTS)])
         ids, is_token = self.frame(tokens)
         if self.packs:
             states = self._packed_states(ids, is_token)
