@@ -312,3 +312,51 @@ def test_checkpoints_keep_to_their_share_of_the_time(library, tiny, tmp_path, mo
     monkeypatch.setattr(jobs, "save_state", lambda path, state: saved.append(path))
     run(tiny(rounds=4), library, device="cpu", results=tmp_path)
     assert len(saved) == saves
+
+
+def test_steps_by_name_in_a_run(cli, tmp_path):
+    options = ("--set", "rule_options.max_norm=1e-9", "--set", "rule_options.rho=0.5")
+    command = (
+        "run",
+        "--dataset",
+        "generated",
+        "--scale",
+        "tiny",
+        "--rule",
+        "norm-clipping+dim-krum",
+        *options,
+    )
+    assert cli(*command, "--device", "cpu", "--results", tmp_path).code == 0
+    (record,) = Store(tmp_path).records()
+    config = RunConfig.from_record(record.config)
+    assert config.rule_options["norm_clipping"] == {"max_norm": 1e-9} and Store(tmp_path).get(config)
+    assert (config.make_rule().steps[0].max_norm, config.make_rule().rule.rho) == (1e-9, 0.5)
+    assert max(record.rounds[0].scores) < 1e-6
+
+
+class FrozenBag(Bag):
+    def __init__(self, vocab_size, num_classes, embedding_dim: int = 4):
+        super().__init__(vocab_size, num_classes, embedding_dim)
+        self.words.requires_grad_(False)
+
+
+def test_frozen_weights_are_not_sent_and_still_take_word_vectors(library, tiny, tmp_path):
+    (tmp_path / "words.vec").write_text("movie 1 2 3 4 5 6 7 8\n")
+    config = tiny(model=FrozenBag, vectors_file="words.vec", rule="spotlight")
+    federation = Federation(config, library.load(config), config.make_rule(), CPU)
+    federation.play_round(1)
+    assert len(federation.weights) == 4 * 8 + 2 * 9
+    assert federation.rule.table[federation.task.tokenizer.ids["movie"]].tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+class BiasLoss(Bag):
+    def training_loss(self, logits, labels):
+        return self.output.bias.sum()
+
+
+def test_a_model_may_bring_its_own_loss(library, tiny):
+    config = tiny(model=BiasLoss, optimizer="sgd", learning_rate=0.5)
+    federation = Federation(config, library.load(config), FedAvg(), CPU)
+    federation.play_round(1)
+    step = federation.task.layout.views(federation.last_step)
+    assert step["output.bias"].tolist() == pytest.approx([-0.5, -0.5]) and not step["output.weight"].any()

@@ -97,7 +97,11 @@ class SubwordTokenizer:
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A text that holds "[SEP]" stays text.
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return self._tokenizer([text.strip() for text in texts], **options).input_ids
+        own = self._tokenizer
+        encoded = own([text.strip() for text in texts], **options).input_ids
+        # SentencePiece vocabularies hold the special tokens as ordinary pieces too.
+        special = set(own.all_special_ids)
+        return [[own.unk_token_id if token in special else token for token in ids] for ids in encoded]
 
     @cached_property
     def _pieces(self) -> list[str]:

@@ -57,7 +57,6 @@ _LIMITS = {
     "test_size": (1, 10**9),
     "vocab_size": (100, 10_000_000),
     "max_length": (8, 10_000),
-    "attack_start": (1, 100_000),
 }
 
 # Left out of a key while they have these values, so that records from before them keep their names.
@@ -188,7 +187,11 @@ class RunConfig(RunSettings):
                 self._set(name, value)
 
     def _check_ranges(self) -> None:
-        limits = {"clients_per_round": (1, self.clients), "attack_end": (self.attack_start, 100_000)}
+        limits = {
+            "clients_per_round": (1, self.clients),
+            "attack_start": (1, self.rounds),
+            "attack_end": (self.attack_start, 100_000),
+        }
         for name, (least, most) in (_LIMITS | limits).items():
             if isinstance(value := getattr(self, name), int):
                 check_whole(name, value, least, most)
