@@ -18,6 +18,7 @@ _EXTRAS = {
     "hub": "datasets",
     "paraphrase": "OpenAttack",
     "ray": "ray",
+    "pretrained": "peft",
     "flower": "flwr",
     "nvflare": "nvflare",
 }
