@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -18,11 +19,15 @@ def trimmed_mean(x, f):
     return x.sort(0).values[f:-f].mean(0)
 
 
-def squared_distances(x):
+def from_pairs(x, pairs):
     distances = x.new_zeros(len(x), len(x))
     rows, partners = torch.triu_indices(len(x), len(x), 1)
-    distances[rows, partners] = distances[partners, rows] = functional.pdist(x) ** 2
+    distances[rows, partners] = distances[partners, rows] = pairs
     return distances
+
+
+def squared_distances(x):
+    return from_pairs(x, functional.pdist(x) ** 2)
 
 
 def squared_distances_by_product(x):
@@ -37,7 +42,7 @@ def krum_scores(distances, f):
 
 def multi_krum(x, f, m, distances=squared_distances):
     chosen = krum_scores(distances(x), f).argsort()[:m]
-    return x[chosen[0]].clone() if m == 1 else x.new_zeros(len(x)).index_fill(0, chosen, 1 / m) @ x
+    return x[chosen[0]].clone() if m == 1 else mean_of(x, chosen)
 
 
 def bulyan(x, f):
@@ -118,3 +123,76 @@ def nearest_neighbour_mixing(x, f):
 
 def bucketing(x):
     return x[torch.randperm(len(x))].view(-1, 2, x.shape[1]).mean(1)
+
+
+def mean_of(x, chosen):
+    return x.new_zeros(len(x)).index_fill(0, chosen, 1 / len(chosen)) @ x
+
+
+def alignins(x, w):
+    signs, norms, k = x.sign(), x.norm(dim=1), int(0.3 * x.shape[1])
+    largest = x.abs().topk(k, sorted=False).indices
+    agreement = (signs == signs.sum(0).sign()).gather(1, largest).count_nonzero(1).double() / k
+    kept = torch.ones(len(x), dtype=torch.bool, device=x.device)
+    for own in (agreement, x @ w / norms):
+        kept &= (own - own.quantile(0.5)).abs() < own.std(correction=0)
+    return (norms[kept].median() / norms).clamp(max=1) * kept / kept.sum() @ x
+
+
+def invariant(x):
+    return trimmed_mean(x, int(0.45 * len(x))) * (x.sign().sum(0).abs_() >= 0.6 * len(x))
+
+
+def rlr(x, margin):
+    mean = x.mean(0)
+    return torch.where(x.sign().sum(0).abs_() >= margin, mean, -mean)
+
+
+def multi_metrics(x, w):
+    along = (x @ w).double()
+    products = (x @ x.T).double() + along + along[:, None] + w @ w
+    sizes = products.diagonal().sqrt()
+    angles = (1 - products / sizes / sizes[:, None]) ** 2
+    features = torch.stack(
+        (angles, from_pairs(x, functional.pdist(x, 1)), (sizes - sizes[:, None]).abs())
+    ).sum(2)
+    features /= features.std(1, keepdim=True)
+    scores = (features * torch.linalg.solve(features.cov(), features)).sum(0)
+    return mean_of(x, scores.argsort()[: int(0.3 * len(x))])
+
+
+def fltrust(x, server):
+    norms = x.norm(dim=1)
+    trust = (x @ server / norms).relu()
+    return trust / trust.sum() * server.norm() / norms @ x
+
+
+def sampled_columns(x, generator):
+    columns = generator.choice(x.shape[1], 10_000, replace=False, shuffle=False)
+    return x.index_select(1, torch.from_numpy(np.sort(columns)).to(x.device))
+
+
+def dnc(x, f, iterations, generator):
+    kept = torch.ones(len(x), dtype=torch.bool, device=x.device)
+    for _ in range(iterations):
+        sample = sampled_columns(x, generator)
+        sample -= sample.mean(0)
+        kept[torch.linalg.eigh(sample @ sample.T).eigenvectors[:, -1].abs().topk(f).indices] = False
+    return mean_of(x, kept.nonzero()[:, 0])
+
+
+def caf(x, f, distances=squared_distances):
+    squared, c, candidates = distances(x).double(), x.new_ones(len(x), dtype=torch.float64), []
+    while c.sum() > len(x) - 2 * f:
+        p = c / c.sum()
+        products = (squared @ p + (squared @ p)[:, None] - squared - p @ squared @ p) / 2
+        values, vectors = torch.linalg.eigh(p.sqrt() * products * p.sqrt()[:, None])
+        candidates.append((values[-1], p))
+        tau = (products @ (p.sqrt() * vectors[:, -1])) ** 2 * (c > 0)
+        c = c * (1 - tau / tau.max())
+    return min(candidates, key=lambda candidate: candidate[0])[1].to(x) @ x
+
+
+def arc_mean(x, f):
+    norms, n = x.norm(dim=1), len(x)
+    return (norms.kthvalue(n - 2 * f * (n - f) // n).values / norms).clamp(max=1) / n @ x

@@ -20,6 +20,9 @@ RULES = [
     ("median", {}),
     ("trimmed-mean", {"f": 2}),
     ("fedavg", {}),
+    ("invariant", {}),
+    ("rlr", {}),
+    ("dnc", {"seed": 1}),
 ]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -40,14 +40,33 @@ struct Cutoffs {
   double residual, confidence;
 };
 
+enum class PairTerm : int64_t { kSquaredGap, kProduct, kGap };
+
+// With `has_origin`, the last row is not a voter: signs are those of the other rows less that one.
+struct Vote {
+  int64_t margin, trim;
+  bool reverses, has_origin;
+};
+
+// Row r's keys from low[r] to high[r] fall into `num_bins` bins of 2^shift[r] keys each.
+struct Brackets {
+  const int64_t *low, *high, *shift;
+  int64_t num_bins;
+};
+
 using Doubles = Buffer<double>;
 
 // On the CPU. Those that return a bool say whether all that they read was finite.
 bool weighted_sums(Block block, Limits limits, Terms terms, Noise noise, Output out);
 bool dense_sums(Block block, Limits limits, Doubles weights, int64_t num_sums, Output out);
 void distances_to_sum(Block block, Limits limits, Terms terms, Doubles sums);
-// `origin` is -1 for none. `wide` multiplies in float64.
-void pair_sums(Block block, Limits limits, bool wide, bool products, int64_t origin, Doubles sums);
+// `origin` is -1 for none. `wide` multiplies in float64, and `term` is a PairTerm.
+void pair_sums(Block block, Limits limits, bool wide, int64_t term, int64_t origin, Doubles sums);
+void products_with(Block block, Limits limits, int64_t direction, int64_t origin, Doubles sums);
+void take_columns(Block block, Limits limits, Buffer<const int64_t> columns, int64_t count, Doubles out);
+bool voted_mean(Block block, Limits limits, Vote vote, Output out);
+// Adds to `counts`. `wide` takes the keys of float64 values.
+bool tally_signs(Block block, Limits limits, bool wide, bool has_origin, Brackets brackets, Buffer<int64_t> counts);
 bool window_mean(Block block, Limits limits, Window window, Output out);
 void residual_confidence(Block block, Limits limits, Cutoffs cutoffs, Doubles sums);
 bool corrected_sum(Block block, Limits limits, Doubles weights, Cutoffs cutoffs, Output out);

@@ -22,7 +22,7 @@ from dimkrum.integrations.base_model import ADAPTER_CONFIG, base_of, equip
 from dimkrum.integrations.round_state import Resumed, counted_once
 from dimkrum.integrations.rounds import Inbox
 from dimkrum.ops.matrix import Progress as OnProgress
-from dimkrum.rules import RULES, Result, Rule, Spotlight, Suspect, make_rule
+from dimkrum.rules import RULES, FLTrust, Result, Rule, Spotlight, Suspect, make_rule
 from dimkrum.simulation import SetupError
 from dimkrum.simulation.settings import check_name, parse_assignments
 from dimkrum.updates import ClientId, TooFewClientsError
@@ -111,6 +111,10 @@ def aggregate(
             raise ValueError(f"--device must be cpu, cuda or cuda:N; got {device!r}")
         if round_number and not state:
             raise ValueError("--round needs --state")
+        if FLTrust.name in rule.split("+"):
+            raise ValueError(
+                "fltrust trains on the server's own data, which files cannot do: call it from Python"
+            )
         aggregator = make_rule(rule, **parse_assignments(assignments or []))
         found = find_files(clients, are_patterns)
         if are_patterns and (ids or num_examples):

@@ -6,35 +6,48 @@ from inspect import Parameter, signature
 from typing import Any
 
 from dimkrum.rules.aaa import AAA
+from dimkrum.rules.alignins import AlignIns
 from dimkrum.rules.base import Result, Rule
 from dimkrum.rules.clipping import FLAME, CenteredClipping
 from dimkrum.rules.coordinatewise import Median, ResidualBase, TrimmedMean
 from dimkrum.rules.dim_krum import DimKrum
 from dimkrum.rules.fedavg import FedAvg
+from dimkrum.rules.fltrust import FLTrust
 from dimkrum.rules.foolsgold import FoolsGold
 from dimkrum.rules.geometric_median import CRFL, RFA
 from dimkrum.rules.krum import Bulyan, Krum, MultiKrum
+from dimkrum.rules.multi_metrics import MultiMetrics
 from dimkrum.rules.quorum_krum import QuorumKrum
+from dimkrum.rules.sign_votes import RLR, InvariantAggregator
+from dimkrum.rules.spectral import CAF, DnC
 from dimkrum.rules.spotlight import Spotlight
-from dimkrum.rules.steps import Bucketing, Compose, NearestNeighborMixing, NormClipping
+from dimkrum.rules.steps import ARC, Bucketing, Compose, NearestNeighborMixing, NormClipping
 from dimkrum.rules.suspects import Suspect
 
 __all__ = [
     "AAA",
+    "ARC",
+    "CAF",
     "CRFL",
     "FLAME",
     "RFA",
+    "RLR",
     "RULES",
+    "AlignIns",
     "Bucketing",
     "Bulyan",
     "CenteredClipping",
     "Compose",
     "DimKrum",
+    "DnC",
+    "FLTrust",
     "FedAvg",
     "FoolsGold",
+    "InvariantAggregator",
     "Krum",
     "Median",
     "MultiKrum",
+    "MultiMetrics",
     "NearestNeighborMixing",
     "NormClipping",
     "QuorumKrum",
@@ -66,6 +79,13 @@ RULES: dict[str, type[Rule]] = {
         AAA,
         CenteredClipping,
         FLAME,
+        AlignIns,
+        InvariantAggregator,
+        RLR,
+        MultiMetrics,
+        FLTrust,
+        DnC,
+        CAF,
     )
 }
 

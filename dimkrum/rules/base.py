@@ -71,12 +71,18 @@ class Unfit(Exception):
 
 @dataclass(slots=True)
 class Round:
-    """One call of a rule: its `number` from 1, and the `state` that the last call left."""
+    """One call of a rule: its `number` from 1, and the `state` that the last call left.
+
+    `global_weights` are as the caller passed them. A rule that trains on the server keeps the outcome in
+    `server_update`, since the round may be run again without some clients.
+    """
 
     number: int
     final: bool
     state: Any
     key: int | None
+    global_weights: Any = None
+    server_update: Any = None
 
     def seed(self, cohort: Cohort, purpose: str) -> int:
         """The same on every rank. It is a hash, so clients who recover one seed learn no other."""
@@ -181,7 +187,7 @@ class Rule(ABC):
         if global_weights is not None:
             self._check_kind(cohort, kind)
         key = getattr(self, "seed", None) if self._key is None else self._key
-        round_ = Round(self.rounds + 1, final, self._state, None if key is None else int(key))
+        round_ = Round(self.rounds + 1, final, self._state, None if key is None else int(key), global_weights)
         cohort, outcome = self._aggregate_valid(cohort, round_)
         ids = cohort.ids
         result = Result(

@@ -9,7 +9,7 @@ import numpy as np
 from dimkrum import ops
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import majority
-from dimkrum.rules.offsets import Offsets, clip_factors, cosines, distances_to_sum
+from dimkrum.rules.offsets import Offsets, clip_factors, cosines, distances_to_sum, model_products
 from dimkrum.rules.options import check_number, check_whole
 from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint, remembered_row, stored_vector
 from dimkrum.updates import Cohort
@@ -79,12 +79,10 @@ class FLAME(Rule):
 
     def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
         matrix, n, start = cohort.matrix, cohort.matrix.n, cohort.global_row("FLAME")
-        # Models are nearly parallel, so their products come from the global model and the differences.
-        parts = ops.inner_products(matrix.with_rows(start), n if cohort.whole_weights else None)
-        selected = majority_cluster(1 - cosines(parts[:n, :n] + parts[n, :n] + parts[:n, n:] + parts[n, n]))
+        products, norms = model_products(matrix, start, cohort.whole_weights)
+        selected = majority_cluster(1 - cosines(products))
 
-        norms, weights = np.sqrt(parts.diagonal()[:n]), np.zeros(n)
-        limit = float(np.median(norms))
+        limit, weights = float(np.median(norms)), np.zeros(n)
         weights[selected] = clip_factors(norms[selected], limit) / len(selected)
         offsets = Offsets(matrix, start if cohort.whole_weights else None)
         return Outcome(offsets.sum(weights, round_.noise(cohort, self.noise * limit)), selected)

@@ -33,6 +33,17 @@ class Offsets:
         return np.concatenate((weights, 1 - weights.sum(-1, keepdims=True)), axis=-1)
 
 
+def model_products(
+    matrix: ops.Matrix, model: ops.Matrix, whole_weights: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The inner products of the clients' whole models, and the norms of their differences from `model`."""
+    # Models are nearly parallel, so their products come from the global model and the differences.
+    n, rows = matrix.n, matrix.with_rows(model)
+    parts = ops.inner_products(rows, n if whole_weights else None)
+    ops.refuse_huge_rows(rows, parts.diagonal())
+    return parts[:n, :n] + parts[n, :n] + parts[:n, n:] + parts[n, n], np.sqrt(parts.diagonal()[:n])
+
+
 def distances_to_sum(products: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """|x_i - the sum of weights[j] * x_j| for each i, from the rows' inner products."""
     pull = products @ weights
@@ -44,6 +55,11 @@ def cosines(products: np.ndarray) -> np.ndarray:
     norms = np.sqrt(np.maximum(products.diagonal(), 0))
     norms[norms == 0] = np.inf
     return (products / norms / norms[:, None]).clip(-1, 1)
+
+
+def usual_norm(norms: np.ndarray) -> float:
+    """The upper median, which no minority can raise past an honest client's norm."""
+    return float(np.sort(norms)[len(norms) // 2])
 
 
 def clip_factors(norms: np.ndarray, limit: float) -> np.ndarray:

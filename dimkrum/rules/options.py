@@ -26,3 +26,8 @@ def check_number(name: str, value: object, *, positive: bool = False, most: floa
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def share_of(share: float, count: int) -> float:
+    """The product, ready to be rounded up or down: in floating point, 0.29 * 100 is less than 29."""
+    return round(float(share) * count, 6)

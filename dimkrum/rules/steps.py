@@ -39,21 +39,15 @@ class Step(ABC):
         return {}
 
 
-@dataclass
-class NormClipping(Step):
-    """Shrinks each update to an L2 norm of at most `max_norm`, by default the round's median norm."""
-
-    name = "norm-clipping"
-    max_norm: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.max_norm is not None:
-            check_number("max_norm", self.max_norm, positive=True)
+class _Clipping(Step):
+    @abstractmethod
+    def limit(self, norms: np.ndarray) -> float:
+        """The L2 norm that no update may exceed."""
 
     def mixing(self, cohort: Cohort, round_: Round) -> tuple[Offsets, np.ndarray]:
-        offsets = Offsets(cohort.matrix, cohort.origin("NormClipping"))
+        offsets = Offsets(cohort.matrix, cohort.origin(type(self).__name__))
         norms = offsets.norms()
-        return offsets, np.diag(clip_factors(norms, self.max_norm or float(np.median(norms))))
+        return offsets, np.diag(clip_factors(norms, self.limit(norms)))
 
     def suspects(self, cohort: Cohort, weights: np.ndarray) -> dict[int, Suspect]:
         factors = weights.diagonal().tolist()
@@ -64,6 +58,39 @@ class NormClipping(Step):
             if factor < limit
         }
         return located(cohort, found, factors.index(median_low(factors)))
+
+
+@dataclass
+class NormClipping(_Clipping):
+    """Shrinks each update to an L2 norm of at most `max_norm`, by default the round's median norm."""
+
+    name = "norm-clipping"
+    max_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_norm is not None:
+            check_number("max_norm", self.max_norm, positive=True)
+
+    def limit(self, norms: np.ndarray) -> float:
+        return self.max_norm or float(np.median(norms))
+
+
+@dataclass
+class ARC(_Clipping):
+    """Shrinks the floor(2f(n - f) / n) longest updates to the norm of the next (Allouah et al., 2025)."""
+
+    name = "arc"
+    f: int = 1
+
+    def __post_init__(self) -> None:
+        check_whole("f", self.f)
+
+    def clients_needed(self, rows: int) -> int:
+        return max(rows, 2 * self.f + 1)
+
+    def limit(self, norms: np.ndarray) -> float:
+        n = len(norms)
+        return float(np.sort(norms)[n - 1 - 2 * self.f * (n - self.f) // n])
 
 
 @dataclass

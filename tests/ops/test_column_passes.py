@@ -28,11 +28,16 @@ VECTORS = {
     "mix": mix_densely,
     "median": ops.median,
     "around": lambda matrix, **options: ops.mean_around_median(matrix, 2, **options),
+    "masked": lambda matrix, **options: ops.trimmed_mean_or_origin(matrix, 1, 2, **options),
+    "reversed": lambda matrix, **options: ops.mean_or_reverse(matrix, 2, **options),
     "corrected": lambda matrix, **options: ops.corrected_sum(matrix, ramp(matrix), CUTOFFS, **options),
 }
 REDUCTIONS = {
     "distances": ops.squared_distances,
     "products": lambda matrix, **options: ops.inner_products(matrix, 0, **options),
+    "manhattan": ops.manhattan_distances,
+    "with-one": lambda matrix, **options: ops.products_with(matrix, 0, **options),
+    "agreement": lambda matrix, **options: ops.sign_agreement(matrix, matrix.d // 3, **options),
     "to-sum": lambda matrix, **options: ops.squared_distances_to(matrix, ramp(matrix), **options),
     "confidence": lambda matrix, **options: ops.residual_confidence(matrix, CUTOFFS, **options),
 }

@@ -120,3 +120,34 @@ def test_long_sums_keep_their_precision(backend):
         pytest.skip("too slow for the interpreter")
     x = torch.tensor([[0.1], [0.7], [1 / 3]]).repeat(1, 2_000_003)
     assert_distances(ops.squared_distances(stacked(x, backend), backend=backend.name), x)
+
+
+@each_dtype
+@pytest.mark.parametrize("n", [1, 5, 14, 70])
+def test_manhattan_distances(backend, dtype, n):
+    if backend.interpreted and n > 14:
+        pytest.skip("too slow for the interpreter")
+    x = make_updates("heavy-tailed", n, 90 if backend.interpreted else 1201, dtype)
+    expected = torch.cdist(x.double(), x.double(), p=1)
+    for name in (backend.name, "reference"):
+        np.testing.assert_allclose(
+            ops.manhattan_distances(in_pieces(x, backend), backend=name), expected, 1e-6
+        )
+
+
+def test_manhattan_distances_beyond_float32(backend):
+    x = torch.tensor([[3e38], [-3e38], [1]]).expand(3, 40).contiguous()
+    found = ops.manhattan_distances(stacked(x, backend), backend=backend.name)
+    np.testing.assert_allclose(found, torch.cdist(x.double(), x.double(), p=1), 1e-12)
+
+
+@each_dtype
+@pytest.mark.parametrize(("direction", "origin"), [(1, None), (3, 4), (-1, -1)])
+def test_products_with_one_row(backend, dtype, direction, origin):
+    x = make_updates("gaussian", 5, 600 if backend.interpreted else 70_001, dtype)
+    exact = x.double().numpy().copy()
+    if origin is not None:
+        exact[:direction] -= exact[origin]
+    for name in (backend.name, "reference"):
+        found = ops.products_with(in_pieces(x, backend), direction, origin, backend=name)
+        np.testing.assert_allclose(found, [(exact**2).sum(1), exact @ exact[direction]], 1e-10)

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
 import dimkrum
-from dimkrum import AAA, Bucketing, Compose, NearestNeighborMixing, NormClipping
+from dimkrum import AAA, ARC, Bucketing, Compose, NearestNeighborMixing, NormClipping
 from tests.rules.text_cases import SpotlightOnAnything
 
 N, D = 9, 60
@@ -20,6 +20,11 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def network(width):
     features = torch.randn(2, N, width, generator=torch.Generator().manual_seed(0))
     return AAA.train(features, torch.ones(2, N, dtype=torch.bool), epochs=0, seed=0)
+
+
+def toward_zero(weights):
+    """A server's update for FLTrust, in whatever structure the weights have."""
+    return tree_map(lambda own: -own, weights)
 
 
 # Each takes the number of features that AAA would see. Noise is on, and seeded.
@@ -49,8 +54,16 @@ RULES = {
     "mixing+median": lambda _: Compose(NearestNeighborMixing(f=2), dimkrum.Median()),
     "bucketing+median": lambda _: Compose(Bucketing(), dimkrum.Median(), seed=1),
     "spotlight": lambda _: SpotlightOnAnything(),
+    "alignins": lambda _: dimkrum.AlignIns(),
+    "invariant": lambda _: dimkrum.InvariantAggregator(agreement=0.3, trim=0.3),
+    "rlr": lambda _: dimkrum.RLR(3),
+    "multi-metrics": lambda _: dimkrum.MultiMetrics(),
+    "fltrust": lambda _: dimkrum.FLTrust(toward_zero),
+    "dnc": lambda _: dimkrum.DnC(iterations=2, seed=1),
+    "caf": lambda _: dimkrum.CAF(f=2),
+    "arc+rlr": lambda _: Compose(ARC(f=2), dimkrum.RLR(3)),
 }
-UNBOUNDED = {"fedavg", "foolsgold", "foolsgold-history", "aaa"}  # by definition, size buys influence
+UNBOUNDED = {"fedavg", "foolsgold", "foolsgold-history", "aaa", "rlr"}  # by definition, size buys influence
 NEED_ORIGIN = {
     "quorum-krum",
     "spotlight",
@@ -60,8 +73,11 @@ NEED_ORIGIN = {
     "centered-clipping",
     "clipping+fedavg",
     "clipping+dim-krum",
+    "invariant",
+    "rlr",
+    "arc+rlr",
 }
-NEED_GLOBAL = {"crfl", "flame"}
+NEED_GLOBAL = {"crfl", "flame", "alignins", "multi-metrics", "fltrust"}
 
 
 def every_rule(only=RULES, but=()):

@@ -174,3 +174,72 @@ def flame(x, w):
 
 def nearest_neighbour_mixing(x, f):
     return np.array([x[norm(x - own, axis=1).argsort()[: len(x) - f]].mean(0) for own in x])
+
+
+def sign_agreement(x, k):
+    """Values that tie with the k-th largest share the last places."""
+    majority, shares = np.sign(np.sign(x).sum(0)), []
+    for own in x:
+        agrees, edge = np.sign(own) == majority, np.sort(np.abs(own))[-k]
+        larger = np.abs(own) > edge
+        shares.append((agrees[larger].sum() + (k - larger.sum()) * agrees[np.abs(own) == edge].mean()) / k)
+    return np.array(shares)
+
+
+def alignins(x, w, rho=0.3, cutoffs=(1, 1)):
+    scores = sign_agreement(x, int(rho * x.shape[1])), x @ w / norm(x, axis=1) / norm(w)
+    signs, cosines = (np.abs(own - np.median(own)) / own.std() for own in scores)
+    kept = x[(signs < cutoffs[0]) & (cosines < cutoffs[1])]
+    if not len(kept):
+        return np.zeros_like(w)
+    return clip(kept, sorted(norm(kept, axis=1))[(len(kept) - 1) // 2]).mean(0)
+
+
+def invariant(x, agreement=0.6, trim=0.45):
+    dropped = int(trim * len(x))
+    return np.sort(x, 0)[dropped : len(x) - dropped].mean(0) * (np.abs(np.sign(x).mean(0)) >= agreement)
+
+
+def rlr(x, margin):
+    return np.where(np.abs(np.sign(x).sum(0)) >= margin, 1, -1) * x.mean(0)
+
+
+def multi_metrics_scores(models):
+    def distances(a, b):
+        return (1 - a @ b / norm(a) / norm(b)) ** 2, norm(a - b, 1), abs(norm(a) - norm(b))
+
+    features = np.array([np.sum([distances(a, b) for b in models], 0) for a in models])
+    return np.array([own @ np.linalg.solve(np.cov(features.T), own) for own in features])
+
+
+def multi_metrics(x, w):
+    return x[multi_metrics_scores(x + w).argsort()[: int(0.3 * len(x))]].mean(0)
+
+
+def fltrust(x, server):
+    trust = np.maximum(x @ server / norm(x, axis=1) / norm(server), 0)
+    return trust @ (x * norm(server) / norm(x, axis=1)[:, None]) / trust.sum()
+
+
+def dnc(x, f, samples):
+    kept = set(range(len(x)))
+    for columns in samples:
+        centred = x[:, columns] - x[:, columns].mean(0)
+        scores = (centred @ np.linalg.svd(centred, full_matrices=False)[2][0]) ** 2
+        kept &= set(scores.argsort()[: len(x) - f])
+    return x[sorted(kept)].mean(0)
+
+
+def caf(x, f):
+    c, candidates = np.ones(len(x)), []
+    while c.sum() > len(x) - 2 * f:
+        mean = np.average(x, 0, c)
+        values, vectors = np.linalg.eigh(np.cov(x.T, aweights=c, ddof=0))
+        candidates.append((values[-1], mean))
+        tau = ((x - mean) @ vectors[:, -1]) ** 2 * (c > 0)
+        c = c * (1 - tau / tau.max())
+    return min(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def arc(x, f):
+    return clip(x, sorted(norm(x, axis=1), reverse=True)[int(2 * f / len(x) * (len(x) - f))])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dimkrum
-from dimkrum import AAA, Bucketing, Compose, NearestNeighborMixing, NormClipping
+from dimkrum import AAA, ARC, Bucketing, Compose, NearestNeighborMixing, NormClipping
 from tests.rules import definitions as plain
 from tests.rules import peers
 from tests.rules.cases import DEVICES, SHAPES, as_dicts, flat, network, random_rows
@@ -28,6 +28,13 @@ STATELESS = [
     (dimkrum.RFA(iterations=2), lambda x: plain.weiszfeld(x, 2, 1e-6)),
     (dimkrum.FoolsGold(), lambda x: plain.foolsgold(x, x)),
     (dimkrum.ResidualBase(), plain.residual_base),
+    (dimkrum.InvariantAggregator(), plain.invariant),
+    (dimkrum.InvariantAggregator(0.3, 0.2), lambda x: plain.invariant(x, 0.3, 0.2)),
+    (dimkrum.RLR(), lambda x: plain.rlr(x, 4)),
+    (dimkrum.DnC(f=2), lambda x: plain.dnc(x, 2, [slice(None)])),
+    (dimkrum.CAF(), lambda x: plain.caf(x, 1)),
+    (dimkrum.CAF(f=3), lambda x: plain.caf(x, 3)),
+    (Compose(ARC(2), dimkrum.FedAvg()), lambda x: plain.arc(x, 2).mean(0)),
     (Compose(NormClipping(6), dimkrum.FedAvg()), lambda x: plain.clip(x, 6).mean(0)),
     (
         Compose(NormClipping(), dimkrum.Median()),
@@ -122,6 +129,43 @@ def test_rules_with_state_or_a_global_model(rounds, name, kind):
             step = plain.flame(exact, w) if name == "flame" else plain.centered_clipping(exact, step, 5)
         origin = start * (kind == "weights")
         assert_matches(rule(x + origin, global_weights=start, kind=kind).update - origin, step)
+
+
+@pytest.mark.parametrize("kind", ["delta", "weights"])
+@pytest.mark.parametrize(
+    ("rule", "definition"),
+    [
+        (dimkrum.AlignIns(), plain.alignins),
+        (dimkrum.AlignIns(0.1, 0.8, 1.5), lambda x, w: plain.alignins(x, w, 0.1, (0.8, 1.5))),
+        (dimkrum.MultiMetrics(), plain.multi_metrics),
+        (dimkrum.FLTrust(torch.sin), lambda x, w: plain.fltrust(x, np.sin(w))),
+    ],
+    ids=["alignins", "alignins-options", "multi-metrics", "fltrust"],
+)
+def test_rules_that_compare_with_the_global_model(rounds, rule, definition, kind):
+    for t, (x, exact) in enumerate(rounds):
+        start = 3 * random_rows(1, seed=9 + t)[0].to(x)
+        origin, expected = start * (kind == "weights"), definition(exact, start.cpu().double().numpy())
+        assert expected.any()
+        assert_matches(rule(x + origin, global_weights=start, kind=kind).update - origin, expected)
+
+
+def test_multi_metrics_scores_models_that_differ_by_1e_3():
+    w, *deltas = random_rows(11, 50_000)
+    models = w + 1e-3 * torch.stack(deltas) * torch.linspace(1, 2, 10)[:, None]
+    scores = dimkrum.MultiMetrics()(models, None, w, "weights").scores
+    assert list(scores.values()) == pytest.approx(
+        plain.multi_metrics_scores(models.double().numpy()), rel=1e-3
+    )
+
+
+def test_dnc_intersects_samples_that_are_drawn_anew(rounds, monkeypatch):
+    samples, take = [], dimkrum.ops.take_columns
+    monkeypatch.setattr(dimkrum.ops, "take_columns", lambda rows, own: samples.append(own) or take(rows, own))
+    rule = dimkrum.DnC(columns=9, iterations=3, seed=0)
+    for x, exact in rounds:
+        assert_matches(rule(x).update, plain.dnc(exact, 1, samples[-3:]))
+    assert [len(set(own)) for own in samples] == [9] * 9 and len(set(map(tuple, samples))) == 9
 
 
 def test_aaa(rounds):
@@ -223,6 +267,7 @@ def test_original_forms_match_byzfl(n):
         (dimkrum.MultiKrum(f=2, m=n - 3), byzfl.MultiKrum(3)(x)),
         (dimkrum.CenteredClipping(5, 3), byzfl.CenteredClipping(L=3, tau=5.0)(x)),
         (Compose(NearestNeighborMixing(2), dimkrum.Median()), np.median(byzfl.NNM(2)(x), 0)),
+        (Compose(ARC(2), dimkrum.FedAvg()), np.mean(byzfl.ARC(2)(x.copy()), 0)),
         (Compose(NormClipping(7.5), dimkrum.Median()), np.median(byzfl.Clipping(7.5)(x.copy()), 0)),
     ]:
         np.testing.assert_allclose(rule(x).update, theirs, atol=1e-6, err_msg=repr(rule))

@@ -330,6 +330,8 @@ def test_a_variance_that_most_clients_push_below_zero_stops_there(kind, lowest):
         "bulyan",
         "bulyan-f",
         "flame",
+        "dnc",
+        "caf",
     }
 )
 @pytest.mark.parametrize("device", DEVICES)

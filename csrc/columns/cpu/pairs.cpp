@@ -1,4 +1,4 @@
-// Squared distances or inner products of all pairs. Rows come in groups, and a task is two groups over one
+// Distances or inner products of all pairs. Rows come in groups, and a task is two groups over one
 // span of columns. Each 4 x 4 tile of pairs is summed in registers over a panel, then added up in float64.
 // Every pair goes through the same operations in the same order, so equal rows give equal sums.
 #include <array>
@@ -36,8 +36,14 @@ DIMKRUM_INLINE Vec<Work> sum_each(const Vec<Work>* vectors) {
   }
 }
 
+template <PairTerm kTerm, class V>
+DIMKRUM_INLINE V term_of(V a, V b) {
+  if constexpr (kTerm == PairTerm::kProduct) return a * b;
+  else return kTerm == PairTerm::kGap ? absolute(a - b) : (a - b) * (a - b);
+}
+
 // Adds to the sums of a tile whose right side has kRight rows. On the diagonal, pairs below it are left out.
-template <class Work, bool kProducts, bool kDiagonal, int kRight, int kFirst = 0>
+template <class Work, PairTerm kTerm, bool kDiagonal, int kRight, int kFirst = 0>
 void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors, double* sums) {
   constexpr int64_t kStride = kPanelVectors + 1;
   Vec<Work> lanes[kRowsAtOnce * kSide] = {};
@@ -45,9 +51,9 @@ void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors
 #pragma GCC unroll 16
     for (int pair = 0; pair < kRowsAtOnce * kSide; ++pair) {
       const int i = kFirst + pair % kRowsAtOnce, j = pair / kRowsAtOnce;
-      if (j >= kRight || (kDiagonal && j < i + !kProducts)) continue;
+      if (j >= kRight || (kDiagonal && j < i + (kTerm != PairTerm::kProduct))) continue;
       const Vec<Work> a = left[i * kStride + index], b = (kDiagonal ? left : right)[j * kStride + index];
-      lanes[(i - kFirst) * kSide + j] += kProducts ? a * b : (a - b) * (a - b);
+      lanes[(i - kFirst) * kSide + j] += term_of<kTerm>(a, b);
     }
   }
 #pragma GCC unroll 4
@@ -58,12 +64,12 @@ void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors
     memcpy(to, &totals, sizeof totals);
   }
   if constexpr (kFirst + kRowsAtOnce < kSide)
-    add_tile<Work, kProducts, kDiagonal, kRight, kFirst + kRowsAtOnce>(left, right, num_vectors, sums);
+    add_tile<Work, kTerm, kDiagonal, kRight, kFirst + kRowsAtOnce>(left, right, num_vectors, sums);
 }
 
-template <class Work, bool kProducts, bool kDiagonal>
-constexpr std::array kAddTile = {&add_tile<Work, kProducts, kDiagonal, 1>, &add_tile<Work, kProducts, kDiagonal, 2>,
-                                 &add_tile<Work, kProducts, kDiagonal, 3>, &add_tile<Work, kProducts, kDiagonal, 4>};
+template <class Work, PairTerm kTerm, bool kDiagonal>
+constexpr std::array kAddTile = {&add_tile<Work, kTerm, kDiagonal, 1>, &add_tile<Work, kTerm, kDiagonal, 2>,
+                                 &add_tile<Work, kTerm, kDiagonal, 3>, &add_tile<Work, kTerm, kDiagonal, 4>};
 
 struct Group {
   int64_t first_row, num_rows;
@@ -72,7 +78,7 @@ struct Group {
   int64_t num_tiles() const { return ceil_div<int64_t>(num_rows, kSide); }
 };
 
-template <class Work, bool kProducts>
+template <class Work, PairTerm kTerm>
 class PairSums {
  public:
   PairSums(const Block& block, int64_t origin)
@@ -120,7 +126,7 @@ class PairSums {
         for (int64_t j = same ? i : 0; j < right.num_tiles(); ++j) {
           panel.prefetch_rows(fetched, min_of(fetched + rows_per_tile, num_places));
           fetched += rows_per_tile;
-          const auto& by_rows = same && i == j ? kAddTile<Work, kProducts, true> : kAddTile<Work, kProducts, false>;
+          const auto& by_rows = same && i == j ? kAddTile<Work, kTerm, true> : kAddTile<Work, kTerm, false>;
           const auto add = by_rows[min_of<int64_t>(kSide, right.num_rows - j * kSide) - 1];
           add(panel.row(i * kSide), panel.row(right_place + j * kSide), num_vectors,
               sums + (i * side_tiles_ + j) * kTilePairs);
@@ -157,15 +163,18 @@ class PairSums {
 };
 
 template <class Work>
-void run_in(const Block& block, Limits limits, bool products, int64_t origin, double* totals) {
-  if (products) PairSums<Work, true>(block, origin).run(limits, totals);
-  else PairSums<Work, false>(block, origin).run(limits, totals);
+void run_in(const Block& block, Limits limits, PairTerm term, int64_t origin, double* totals) {
+  switch (term) {
+    case PairTerm::kSquaredGap: return PairSums<Work, PairTerm::kSquaredGap>(block, origin).run(limits, totals);
+    case PairTerm::kProduct: return PairSums<Work, PairTerm::kProduct>(block, origin).run(limits, totals);
+    case PairTerm::kGap: return PairSums<Work, PairTerm::kGap>(block, origin).run(limits, totals);
+  }
 }
 
 }  // namespace
 
-void pair_sums(Block block, Limits limits, bool wide, bool products, int64_t origin, Doubles sums) {
-  (wide ? run_in<double> : run_in<float>)(block, limits, products, origin, sums.values);
+void pair_sums(Block block, Limits limits, bool wide, int64_t term, int64_t origin, Doubles sums) {
+  (wide ? run_in<double> : run_in<float>)(block, limits, PairTerm(term), origin, sums.values);
 }
 
 }  // namespace dimkrum::columns

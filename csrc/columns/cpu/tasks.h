@@ -86,10 +86,10 @@ bool map_spans(const Block& block, Limits limits, int64_t column_cost, Allocate 
                    [&](auto& buffers, int64_t span) { return run(buffers, spans.first(span), spans.last(span)); });
 }
 
-// The same for a run(buffers, first, last, sums) that adds to one sum per client. Writes their totals.
-template <class Allocate, class Run>
+// The same for a run(buffers, first, last, sums) that adds to kEach sums per client. Writes their totals.
+template <int kEach = 1, class Allocate, class Run>
 void reduce_spans(const Block& block, Limits limits, int64_t column_cost, double* totals, Allocate allocate, Run run) {
-  const int64_t n = block.num_clients;
+  const int64_t n = kEach * block.num_clients;
   const Spans spans(block, column_cost, min_of(Spans::kMost, limits.scratch_bytes / 2 / (n * 8)));
   std::vector<double> sums(spans.count() * n);
   run_tasks(limits, spans.count(), allocate, [&](auto& buffers, int64_t span) {
@@ -98,7 +98,7 @@ void reduce_spans(const Block& block, Limits limits, int64_t column_cost, double
   });
   std::fill_n(totals, n, 0.0);
   for (int64_t span = 0; span < spans.count(); ++span)
-    for (int64_t client = 0; client < n; ++client) totals[client] += sums[span * n + client];
+    for (int64_t place = 0; place < n; ++place) totals[place] += sums[span * n + place];
 }
 
 }  // namespace dimkrum::columns

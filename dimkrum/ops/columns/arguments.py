@@ -1,6 +1,7 @@
 """What the kernels of every back end are told."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -97,6 +98,39 @@ class Window(NamedTuple):
 
     first: int | None
     length: int
+
+
+class PairTerm(IntEnum):
+    """What is summed over the columns of two rows. It is `PairTerm` in csrc/columns/columns.h."""
+
+    SQUARED_GAP = 0
+    PRODUCT = 1
+    GAP = 2
+
+
+class Vote(NamedTuple):
+    """A column's trimmed mean stands if the signs sum to at least `margin`, either way."""
+
+    margin: int
+    trim: int
+    reverses: bool  # whether it is otherwise mirrored in the origin, or replaced by the origin
+    has_origin: bool  # whether the origin is the last row, which does not vote, or zero
+
+
+class Brackets(NamedTuple):
+    """For each row, `num_bins` bins of 2**`shift` keys each, which cover the keys from `low` to `high`.
+
+    A key is the bits of a magnitude in the matrix's `work_dtype`. A tally is (rows, `num_bins` + 2, 2): the
+    keys below, in each bin, and above, by whether their sign differs from the majority's or agrees.
+    """
+
+    low: np.ndarray  # int64, as are the next two
+    high: np.ndarray
+    shift: np.ndarray
+    num_bins: int
+
+    def empty_tally(self, device: torch.device) -> Tensor:
+        return torch.zeros(len(self.low), self.num_bins + 2, 2, dtype=torch.int64, device=device)
 
 
 class Cutoffs(NamedTuple):

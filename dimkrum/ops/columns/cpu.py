@@ -9,7 +9,17 @@ from torch import Tensor
 
 from dimkrum.ops import native
 from dimkrum.ops.block import Block
-from dimkrum.ops.columns.arguments import BlockNoise, Cutoffs, Noise, Output, Terms, Window
+from dimkrum.ops.columns.arguments import (
+    BlockNoise,
+    Brackets,
+    Cutoffs,
+    Noise,
+    Output,
+    PairTerm,
+    Terms,
+    Vote,
+    Window,
+)
 from dimkrum.ops.matrix import Matrix
 
 
@@ -39,11 +49,39 @@ def distances_to_sum(matrix: Matrix, block: Block, terms: Terms) -> Tensor:
     return torch.from_numpy(sums)
 
 
-def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, origin: int | None) -> Tensor:
+def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, term: PairTerm, origin: int | None) -> Tensor:
     sums = np.empty((block.num_clients, block.num_clients))
     wide, origin = work == torch.float64, -1 if origin is None else origin
-    _kernels().pair_sums(block, _limits(matrix), wide, products, origin, sums)
+    _kernels().pair_sums(block, _limits(matrix), wide, int(term), origin, sums)
     return torch.from_numpy(sums)
+
+
+def products_with(matrix: Matrix, block: Block, direction: int, origin: int | None) -> Tensor:
+    sums = np.empty((2, block.num_clients))
+    _kernels().products_with(block, _limits(matrix), direction, -1 if origin is None else origin, sums)
+    return torch.from_numpy(sums)
+
+
+def take_columns(matrix: Matrix, block: Block, columns: np.ndarray) -> Tensor:
+    values = np.empty((block.num_clients, len(columns)))
+    _kernels().take_columns(block, _limits(matrix), columns, len(columns), values)
+    return torch.from_numpy(values)
+
+
+def voted_mean(matrix: Matrix, block: Block, vote: Vote, out: Tensor, alarm: np.ndarray | None) -> None:
+    _report(_kernels().voted_mean(block, _limits(matrix), vote, Output.of(out)), alarm)
+
+
+def tally_signs(
+    matrix: Matrix,
+    block: Block,
+    has_origin: bool,
+    brackets: Brackets,
+    counts: Tensor,
+    alarm: np.ndarray | None,
+) -> None:
+    wide = matrix.work_dtype == torch.float64
+    _report(_kernels().tally_signs(block, _limits(matrix), wide, has_origin, brackets, counts.numpy()), alarm)
 
 
 def window_mean(matrix: Matrix, block: Block, window: Window, out: Tensor, alarm: np.ndarray | None) -> None:

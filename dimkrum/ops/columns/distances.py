@@ -1,4 +1,4 @@
-"""Squared L2 distances and inner products, as finite float64 arrays on the host.
+"""Distances and inner products, as finite float64 arrays on the host.
 
 Distances come from differences, never from norms and products, so nothing cancels. The same input gives
 the same bits whatever the number of threads, and equal rows give equal entries.
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from dimkrum.ops.columns.arguments import Terms
-from dimkrum.ops.columns.passes import add_up, add_up_checked, kernels_for, require_finite
+from dimkrum.ops.columns.arguments import PairTerm, Terms
+from dimkrum.ops.columns.passes import add_up, add_up_checked, kernels_for, refuse_huge_rows, require_finite
 from dimkrum.ops.matrix import Matrix
 
 # A mean square above this has lost less than 2**-26 of itself to float32's underflow.
@@ -30,6 +30,15 @@ def squared_distances(matrix: Matrix, *, backend: str = "auto") -> np.ndarray:
     return sums
 
 
+def manhattan_distances(matrix: Matrix, *, backend: str = "auto") -> np.ndarray:
+    """(n, n): the L1 distance between each pair of rows, within a relative 1e-6."""
+    sums = _pair_sums(matrix, backend, matrix.work_dtype, term=PairTerm.GAP)
+    if matrix.n > 1 and np.isfinite(sums).all():
+        return sums
+    require_finite(matrix, backend)
+    return _pair_sums(matrix, backend, torch.float64, term=PairTerm.GAP)
+
+
 def inner_products(matrix: Matrix, origin: int | None = None, *, backend: str = "auto") -> np.ndarray:
     """(n, n): the product of each pair of rows, within 1e-6 times the product of their norms.
 
@@ -37,9 +46,25 @@ def inner_products(matrix: Matrix, origin: int | None = None, *, backend: str = 
     """
     if origin is not None:
         origin = range(matrix.n)[origin]
-    sums = _pair_sums(matrix, backend, matrix.work_dtype, products=True, origin=origin)
+    sums = _pair_sums(matrix, backend, matrix.work_dtype, term=PairTerm.PRODUCT, origin=origin)
     if _out_of_range(matrix, sums.diagonal(), backend).any():
-        return _pair_sums(matrix, backend, torch.float64, products=True, origin=origin)
+        return _pair_sums(matrix, backend, torch.float64, term=PairTerm.PRODUCT, origin=origin)
+    return sums
+
+
+def products_with(
+    matrix: Matrix, direction: int, origin: int | None = None, *, backend: str = "auto"
+) -> np.ndarray:
+    """(2, n): each row's squared norm, and its product with row `direction`, in one float64 pass.
+
+    Row `origin`, if given, is first subtracted from all rows but those two, which may be the same.
+    """
+    kernels, rows = kernels_for(backend, matrix.device), range(matrix.n)
+    direction, origin = rows[direction], None if origin is None else rows[origin]
+    sums = add_up(
+        matrix, (2, matrix.n), lambda block: kernels.products_with(matrix, block, direction, origin)
+    )
+    refuse_huge_rows(matrix, sums[0], backend)
     return sums
 
 
@@ -55,10 +80,14 @@ def squared_norms(matrix: Matrix, *, backend: str = "auto") -> np.ndarray:
 
 
 def _pair_sums(
-    matrix: Matrix, backend: str, work: torch.dtype, products: bool = False, origin: int | None = None
+    matrix: Matrix,
+    backend: str,
+    work: torch.dtype,
+    term: PairTerm = PairTerm.SQUARED_GAP,
+    origin: int | None = None,
 ) -> np.ndarray:
     kernels, shape = kernels_for(backend, matrix.device), (matrix.n, matrix.n)
-    return add_up(matrix, shape, lambda block: kernels.pair_sums(matrix, block, work, products, origin))
+    return add_up(matrix, shape, lambda block: kernels.pair_sums(matrix, block, work, term, origin))
 
 
 def _out_of_range(matrix: Matrix, squares: np.ndarray, backend: str) -> np.ndarray:

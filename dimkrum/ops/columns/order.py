@@ -12,8 +12,7 @@ def median(matrix: Matrix, *, lower: bool = False, check: bool = True, backend: 
 
 def trimmed_mean(matrix: Matrix, trim: int, *, check: bool = True, backend: str = "auto") -> Vector:
     """The mean without the `trim` lowest and the `trim` highest values."""
-    if not 0 <= 2 * trim < matrix.n:
-        raise ValueError(f"trim must be from 0 to {(matrix.n - 1) // 2} for {matrix.n} rows; got {trim}")
+    check_trim(trim, matrix.n)
     return _window_mean(matrix, Window(trim, matrix.n - 2 * trim), check, backend)
 
 
@@ -22,6 +21,11 @@ def mean_around_median(matrix: Matrix, count: int, *, check: bool = True, backen
     if not 1 <= count <= matrix.n:
         raise ValueError(f"count must be from 1 to the {matrix.n} rows; got {count}")
     return _window_mean(matrix, Window(None, count), check, backend)
+
+
+def check_trim(trim: int, n: int) -> None:
+    if not 0 <= 2 * trim < n:
+        raise ValueError(f"trim must be from 0 to {(n - 1) // 2} for {n} rows; got {trim}")
 
 
 def _window_mean(matrix: Matrix, window: Window, check: bool, backend: str) -> Vector:

@@ -1,6 +1,7 @@
 """One pass of a kernel over a matrix, and what follows when it meets values that are not finite."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -97,11 +98,17 @@ def map_checked(
     read, out = read or matrix, matrix.empty_vector() if out is None else out
     if not check:
         return read.map_columns(kernel, out, None)
+    with alarmed(matrix, backend) as alarm:
+        return read.map_columns(kernel, out, alarm)
+
+
+@contextmanager
+def alarmed(matrix: Matrix, backend: str) -> Iterator[np.ndarray]:
+    """An alarm for the kernels of one pass. If any rank's sounds, the rows to blame are raised."""
     alarm = host_zeros((1,), np.int32, matrix.device)
     try:
-        vector = read.map_columns(kernel, out, alarm)
+        yield alarm
     finally:  # after an error too, since the alarm must outlive the kernels
         wait_for(matrix.device)
     if matrix.shards.any(alarm.item()):
         require_finite(matrix, backend)
-    return vector

@@ -1,18 +1,23 @@
 """The kernels in plain float64 PyTorch. They define the results."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dimkrum.ops.block import Block
-from dimkrum.ops.columns.arguments import Cutoffs, Noise, Terms, Window
+from dimkrum.ops.columns.arguments import Brackets, Cutoffs, Noise, PairTerm, Terms, Vote, Window
 from dimkrum.ops.matrix import Matrix
 
 _COPIES = 16  # float64 temporaries of a piece's size that a kernel may hold at once
 _WORD = 2**32 - 1
+_PAIR_TERMS: dict[PairTerm, Callable[[Tensor, Tensor], Tensor]] = {
+    PairTerm.SQUARED_GAP: lambda a, b: (a - b).square(),
+    PairTerm.PRODUCT: torch.mul,
+    PairTerm.GAP: lambda a, b: (a - b).abs(),
+}
 
 
 def weighted_sums(
@@ -44,16 +49,68 @@ def distances_to_sum(matrix: Matrix, block: Block, terms: Terms) -> Tensor:
     return total
 
 
-def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, origin: int | None) -> Tensor:
-    """Inner products or squared distances. Tuned kernels may multiply in `work`."""
+def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, term: PairTerm, origin: int | None) -> Tensor:
+    """Tuned kernels may multiply in `work`."""
     total = torch.zeros(matrix.n, matrix.n, dtype=torch.float64, device=block.device)
     for _, values in _pieces(matrix, block):
         if origin is not None:
             others = torch.arange(matrix.n, device=block.device)[:, None] != origin
             values = torch.where(others, values - values[origin], values)
         for sums, row in zip(total, values, strict=True):
-            sums += (values * row if products else (values - row).square()).sum(1)
+            sums += _PAIR_TERMS[term](values, row).sum(1)
     return total
+
+
+def products_with(matrix: Matrix, block: Block, direction: int, origin: int | None) -> Tensor:
+    total = torch.zeros(2, matrix.n, dtype=torch.float64, device=block.device)
+    for _, values in _pieces(matrix, block):
+        if origin is not None:
+            moved = [row for row in range(matrix.n) if row not in (direction, origin)]
+            values[moved] -= values[origin]
+        total += torch.stack((values.square().sum(1), (values * values[direction]).sum(1)))
+    return total
+
+
+def take_columns(matrix: Matrix, block: Block, columns: np.ndarray) -> Tensor:
+    places, taken = torch.from_numpy(columns - block.start).to(block.device), []
+    for place, values in _pieces(matrix, block):
+        taken.append(values[:, places[(place.start <= places) & (places < place.stop)] - place.start])
+    return torch.cat(taken, 1)
+
+
+def voted_mean(matrix: Matrix, block: Block, vote: Vote, out: Tensor, alarm: np.ndarray | None) -> None:
+    for place, values in _pieces(matrix, block):
+        voters, origin = _voters(values, vote.has_origin)
+        kept = voters.sort(0).values[vote.trim : len(voters) - vote.trim]
+        mean = (kept / len(kept)).sum(0)
+        stands = (voters - origin).sign().sum(0).abs() >= vote.margin
+        _store(
+            mean.where(stands, origin + (origin - mean) if vote.reverses else origin),
+            out[place],
+            values,
+            alarm,
+        )
+
+
+def tally_signs(
+    matrix: Matrix,
+    block: Block,
+    has_origin: bool,
+    brackets: Brackets,
+    counts: Tensor,
+    alarm: np.ndarray | None,
+) -> None:
+    low, high, shift = (torch.from_numpy(own).to(block.device)[:, None] for own in brackets[:3])
+    for _, values in _pieces(matrix, block):
+        _check(values, alarm)
+        voters, origin = _voters(values.to(matrix.work_dtype), has_origin)
+        offsets = voters - origin
+        agrees = offsets.sign() == offsets.sign().sum(0).sign()
+        keys = offsets.abs().view(torch.int64 if offsets.itemsize == 8 else torch.int32).long()
+        bins = torch.where(
+            keys < low, 0, torch.where(keys > high, brackets.num_bins + 1, 1 + (keys - low >> shift))
+        )
+        counts.flatten(1).scatter_add_(1, 2 * bins + agrees, torch.ones_like(bins))
 
 
 def window_mean(matrix: Matrix, block: Block, window: Window, out: Tensor, alarm: np.ndarray | None) -> None:
@@ -114,9 +171,17 @@ def _pieces(matrix: Matrix, block: Block) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, stop), matrix.dense(first + start, first + stop).double()
 
 
-def _store(result: Tensor, out: Tensor, checked: Tensor, alarm: np.ndarray | None) -> None:
-    if alarm is not None and not checked.isfinite().all():
+def _voters(values: Tensor, has_origin: bool) -> tuple[Tensor, Tensor]:
+    return (values[:-1], values[-1]) if has_origin else (values, torch.zeros_like(values[0]))
+
+
+def _check(values: Tensor, alarm: np.ndarray | None) -> None:
+    if alarm is not None and not values.isfinite().all():
         alarm.fill(1)
+
+
+def _store(result: Tensor, out: Tensor, checked: Tensor, alarm: np.ndarray | None) -> None:
+    _check(checked, alarm)
     largest = torch.finfo(out.dtype).max
     out.copy_(result.clamp(-largest, largest))
 

@@ -1,4 +1,4 @@
-"""Squared distances or inner products of all pairs.
+"""Distances or inner products of all pairs.
 
 A thread keeps one running sum for each pair of a tile of rows. After a chunk of columns, the threads' sums
 are added together, and from there on in float64. Every pair goes through the same operations in the same
@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dimkrum.ops.block import Block
+from dimkrum.ops.columns.arguments import PairTerm
 from dimkrum.ops.matrix import Matrix
 from dimkrum.ops.triton.addressing import TRITON_TYPES, find_segment, kernel, origin_of, pointer_to
 from dimkrum.ops.triton.columns.launch import count_shares, launch
@@ -53,7 +54,7 @@ def _less_origin(values, origin_values, origin_place):
 
 
 @triton.jit
-def _add_pairs(sums, left, right, WHOLE: tl.constexpr, PRODUCTS: tl.constexpr):
+def _add_pairs(sums, left, right, WHOLE: tl.constexpr, PRODUCTS: tl.constexpr, SQUARED: tl.constexpr):
     added = ()
     for i in tl.static_range(len(left)):
         for j in tl.static_range(len(left)):
@@ -61,9 +62,11 @@ def _add_pairs(sums, left, right, WHOLE: tl.constexpr, PRODUCTS: tl.constexpr):
             if _is_summed(i, j, WHOLE, PRODUCTS):
                 if PRODUCTS:
                     total = tl.fma(left[i], right[j], total)
-                else:
+                elif SQUARED:
                     difference = left[i] - right[j]
                     total = tl.fma(difference, difference, total)
+                else:
+                    total += tl.abs(left[i] - right[j])
             added += (total,)
     return added
 
@@ -72,8 +75,8 @@ def _add_pairs(sums, left, right, WHOLE: tl.constexpr, PRODUCTS: tl.constexpr):
 def _pair_sums(
     table: tl.int64, segments: tl.int32, n: tl.int32, start: tl.int64, stop: tl.int64,
     origin: tl.int32, chunk: tl.int64, shares: tl.int32, out: tl.int64,
-    STORED: tl.constexpr, WORK: tl.constexpr, PRODUCTS: tl.constexpr, MOVED: tl.constexpr,
-    SIDE: tl.constexpr, WHOLE: tl.constexpr, LANES: tl.constexpr, STEPS: tl.constexpr,
+    STORED: tl.constexpr, WORK: tl.constexpr, PRODUCTS: tl.constexpr, SQUARED: tl.constexpr,
+    MOVED: tl.constexpr, SIDE: tl.constexpr, WHOLE: tl.constexpr, LANES: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     table = pointer_to(table, tl.int64)
     groups = tl.cdiv(n, SIDE)
@@ -106,7 +109,7 @@ def _pair_sums(
                         right = left if WHOLE else _less_origin(right, origin_values, origin - side)
                     lefts, rights = lefts + (left,), rights + (right,)  # noqa: RUF005
                 for step in tl.static_range(STEPS):
-                    sums = _add_pairs(sums, lefts[step], rights[step], WHOLE, PRODUCTS)
+                    sums = _add_pairs(sums, lefts[step], rights[step], WHOLE, PRODUCTS, SQUARED)
             column += count
             segment += 1
         gathered = tl.zeros(places.shape, WORK)
@@ -122,7 +125,7 @@ def _pair_sums(
     tl.store(own + j * n + i, totals, wanted)
 
 
-def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, origin: int | None) -> Tensor:
+def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, term: PairTerm, origin: int | None) -> Tensor:
     n, width, wide = block.num_clients, block.stop - block.start, work == torch.float64
     whole = n <= (SIDE if wide else ONE_TILE_ROWS)
     side = n if whole else SIDE // (1 + wide)
@@ -138,6 +141,7 @@ def pair_sums(matrix: Matrix, block: Block, work: torch.dtype, products: bool, o
     chunk = -(-width // (chunks * stride)) * stride
     sums = torch.empty(shares, n, n, dtype=torch.float64, device=block.device)
     values = origin or 0, chunk, shares, sums.data_ptr()
-    constants = TRITON_TYPES[work], products, origin is not None, side, whole, lanes, steps
+    products, squared = term == PairTerm.PRODUCT, term == PairTerm.SQUARED_GAP
+    constants = TRITON_TYPES[work], products, squared, origin is not None, side, whole, lanes, steps
     launch(_pair_sums, tiles * shares, WARPS, block, values, constants)
     return sums.sum(0)

@@ -77,3 +77,9 @@ def load_columns(table, segments, n, segment, columns, inside, STORED: tl.conste
     row = tl.arange(0, ROWS)[None, :]
     rows = origin_of(table, segments, n, segment, tl.minimum(row, n - 1), STORED)
     return tl.load(rows + columns[:, None], inside[:, None] & (row < n), 0.0)
+
+
+@triton.jit
+def load_row(table, segments, n, segment, row, columns, inside, STORED: tl.constexpr):
+    """Some columns of one row, widened, and zero where they are not `inside`."""
+    return widen(tl.load(origin_of(table, segments, n, segment, row, STORED) + columns, inside, 0.0))
