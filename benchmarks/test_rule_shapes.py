@@ -1,4 +1,4 @@
-"""The rules of the recent literature at three shapes, beside plain torch and the traffic that they require."""
+"""The newer rules at three shapes, beside plain torch and the traffic that they require."""
 
 from collections.abc import Callable
 from functools import lru_cache

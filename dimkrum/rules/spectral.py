@@ -106,14 +106,14 @@ def top_direction(squared: np.ndarray, shares: np.ndarray) -> tuple[float, np.nd
     """The largest variance of the weighted points in any direction, and their squared projections on it."""
     if (scale := squared.max()) == 0:
         return 0.0, np.zeros(len(shares))
-    squared = squared / scale
-    reach = squared @ shares
-    products = (reach + reach[:, None] - squared - shares @ reach) / 2  # about the weighted mean
-    roots = np.sqrt(shares)
-    variances, axes = np.linalg.eigh(roots * products * roots[:, None])
-    if variances[-1] <= 0:
+    # In torch, which shares the kernels' threads. NumPy's would spin through the next pass, and slow it.
+    gaps, weights = torch.from_numpy(squared / scale), torch.from_numpy(shares)
+    reach, roots = gaps @ weights, weights.sqrt()
+    products = (reach + reach[:, None] - gaps - weights @ reach) / 2  # about the weighted mean
+    variances, axes = torch.linalg.eigh(roots * products * roots[:, None])
+    if (variance := variances[-1].item()) <= 0:
         return 0.0, np.zeros(len(shares))
-    return scale * variances[-1], (products @ (roots * axes[:, -1])) ** 2 / variances[-1] * scale
+    return scale * variance, (products @ (roots * axes[:, -1])).numpy() ** 2 / variance * scale
 
 
 def _sampled_distances(matrix: ops.Matrix, columns: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from statistics import median_low
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from dimkrum import ops
 from dimkrum.rules.base import Outcome, Round, Rule
@@ -196,7 +197,8 @@ class Compose(Rule):
         sources, suspects, rows_are_clients = np.eye(len(cohort.ids)), dict[int, Suspect](), True
         for remaining, step in zip(reversed(range(len(self.steps))), self.steps, strict=True):
             offsets, weights = step.mixing(cohort, round_)
-            sources = (weights != 0) @ sources
+            # NumPy's own threads would spin through the next pass, and halve its speed.
+            sources = (torch.from_numpy(weights != 0).double() @ torch.from_numpy(sources)).numpy()
             if not step.keeps_clients:
                 cohort = replace(cohort, ids=list(range(len(weights))), num_examples=None)
                 rows_are_clients = False

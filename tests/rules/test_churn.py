@@ -105,7 +105,7 @@ def test_bad_records_of_the_others_do_not_make_a_bad_update_the_centre():
 @every_rule()
 @pytest.mark.parametrize("count", [N - 1, N + 1])
 def test_default_ids_do_not_shift_under_a_memory(name, count):
-    first, rule, w = make(name), make(name), torch.zeros(60)
+    first, rule, w = make(name), make(name), -torch.ones(60)
     first([*random_rows(N - 1), None], global_weights=w)
     rule.load_state_dict(before := first.state_dict())
     if name in {*REMEMBERING, "foolsgold-history", "spotlight"}:

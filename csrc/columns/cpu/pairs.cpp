@@ -36,10 +36,31 @@ DIMKRUM_INLINE Vec<Work> sum_each(const Vec<Work>* vectors) {
   }
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// The same sums in the same order, with one shuffle across the halves of a vector in place of 28.
+template <>
+DIMKRUM_INLINE Vec<float> sum_each<float, 8>(const Vec<float>* vectors) {
+  const auto add = [](__m256 a, __m256 b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd); };
+  const __m256 first = add(add(vectors[0], vectors[1]), add(vectors[2], vectors[3]));
+  const __m256 last = add(add(vectors[4], vectors[5]), add(vectors[6], vectors[7]));
+  return _mm256_blend_ps(first, last, 0xf0) + _mm256_permute2f128_ps(first, last, 0x21);
+}
+#endif
+
+// Hides where a vector came from, so that the compiler neither loads it again for each use nor folds it away.
+template <class V>
+DIMKRUM_INLINE V in_register(V vector) {
+#if defined(__AVX2__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
+// A gap is multiplied by `one`, which moves its addition to the units that would otherwise idle.
 template <PairTerm kTerm, class V>
-DIMKRUM_INLINE V term_of(V a, V b) {
+DIMKRUM_INLINE V term_of(V a, V b, V one) {
   if constexpr (kTerm == PairTerm::kProduct) return a * b;
-  else return kTerm == PairTerm::kGap ? absolute(a - b) : (a - b) * (a - b);
+  else return kTerm == PairTerm::kGap ? absolute(a - b) * one : (a - b) * (a - b);
 }
 
 // Adds to the sums of a tile whose right side has kRight rows. On the diagonal, pairs below it are left out.
@@ -47,13 +68,14 @@ template <class Work, PairTerm kTerm, bool kDiagonal, int kRight, int kFirst = 0
 void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors, double* sums) {
   constexpr int64_t kStride = kPanelVectors + 1;
   Vec<Work> lanes[kRowsAtOnce * kSide] = {};
+  const Vec<Work> one = in_register(Vec<Work>{} + 1);
   for (int64_t index = 0; index < num_vectors; ++index) {
 #pragma GCC unroll 16
     for (int pair = 0; pair < kRowsAtOnce * kSide; ++pair) {
       const int i = kFirst + pair % kRowsAtOnce, j = pair / kRowsAtOnce;
       if (j >= kRight || (kDiagonal && j < i + (kTerm != PairTerm::kProduct))) continue;
-      const Vec<Work> a = left[i * kStride + index], b = (kDiagonal ? left : right)[j * kStride + index];
-      lanes[(i - kFirst) * kSide + j] += term_of<kTerm>(a, b);
+      const Vec<Work> a = left[i * kStride + index], b = in_register((kDiagonal ? left : right)[j * kStride + index]);
+      lanes[(i - kFirst) * kSide + j] += term_of<kTerm>(a, b, one);
     }
   }
 #pragma GCC unroll 4
