@@ -6,7 +6,6 @@ from statistics import median_low
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from dimkrum import ops
 from dimkrum.rules.base import Outcome, Round, Rule
@@ -193,12 +192,12 @@ class Compose(Rule):
     def _mix_and_aggregate(
         self, cohort: Cohort, round_: Round
     ) -> tuple[Outcome, np.ndarray, dict[int, Suspect]]:
-        """The rule's outcome, how many ways each client went into each row, and the steps' suspects."""
-        sources, suspects, rows_are_clients = np.eye(len(cohort.ids)), dict[int, Suspect](), True
+        """The rule's outcome, which clients went into each row, and the steps' suspects."""
+        sources, suspects, rows_are_clients = np.eye(len(cohort.ids), dtype=bool), dict[int, Suspect](), True
         for remaining, step in zip(reversed(range(len(self.steps))), self.steps, strict=True):
             offsets, weights = step.mixing(cohort, round_)
-            # NumPy's own threads would spin through the next pass, and halve its speed.
-            sources = (torch.from_numpy(weights != 0).double() @ torch.from_numpy(sources)).numpy()
+            # Not a product of matrices, after which NumPy's threads would spin through the next pass.
+            sources = np.array([sources[own].any(0) for own in weights != 0])
             if not step.keeps_clients:
                 cohort = replace(cohort, ids=list(range(len(weights))), num_examples=None)
                 rows_are_clients = False

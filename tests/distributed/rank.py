@@ -14,6 +14,7 @@ from dimkrum.ops.topk import driver, fallback, plan
 from dimkrum.rules import make_rule
 from tests.distributions import make_updates
 from tests.ops.test_topk import replanned
+from tests.rules.cases import make
 from tests.test_streaming import RULES
 
 N, D = 7, 400_003
@@ -67,6 +68,16 @@ def check_rules(group):
             assert torch.equal(result.update, own_slice(expected.update)), name
 
 
+def check_rules_with_a_model(group):
+    *x, w = make_updates("gaussian", N + 1, D)
+    models = [w + own * (1 + place / 4) for place, own in enumerate(x)]
+    for name in ("alignins", "multi-metrics", "fltrust", "caf", "invariant", "arc+rlr"):
+        expected = make(name)(models, None, w, "weights")
+        result = make(name)(list(map(own_slice, models)), None, own_slice(w), "weights", group=group)
+        assert result.selected == expected.selected != [], name
+        torch.testing.assert_close(result.update, own_slice(expected.update), rtol=0, atol=1e-4 * w.std())
+
+
 def check_lost_rank(group):
     x = own_slice(make_updates("gaussian", N, D))
     rule = dimkrum.DimKrum()
@@ -80,7 +91,14 @@ def check_lost_rank(group):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    for check in (check_distances, check_traffic, check_fallback, check_rules, check_lost_rank):
+    for check in (
+        check_distances,
+        check_traffic,
+        check_fallback,
+        check_rules,
+        check_rules_with_a_model,
+        check_lost_rank,
+    ):
         check(dist.group.WORLD)
         os.write(sys.stdout.fileno(), f"{check.__name__}\n".encode())
     os._exit(0)  # at once, so that a rank that waits for this one sees it go

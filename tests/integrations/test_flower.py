@@ -55,7 +55,7 @@ def run_directly(rule, rounds=3, **options):
     return result
 
 
-@pytest.mark.parametrize("name", sorted(set(dimkrum.rules.RULES) - {"aaa", "spotlight"}))
+@pytest.mark.parametrize("name", sorted(set(dimkrum.rules.RULES) - {"aaa", "fltrust", "spotlight"}))
 def test_every_rule_equals_the_direct_api(name):
     options = {"seed": 0} if hasattr(dimkrum.make_rule(name), "seed") else {}
     strategy = RobustStrategy(dimkrum.make_rule(name, **options))

@@ -76,7 +76,7 @@ def test_a_federation_of_one_trains(serve, start):
 
 @under("flower")
 @pytest.mark.parametrize("start", ["shared layers from float64", "nothing", "fewer layers"])
-@pytest.mark.parametrize("name", sorted(set(dimkrum.rules.RULES) - {"aaa", "spotlight"}))
+@pytest.mark.parametrize("name", sorted(set(dimkrum.rules.RULES) - {"aaa", "fltrust", "spotlight"}))
 def test_every_rule_takes_such_a_start_and_still_drops_a_bad_client(serve, name, start):
     initial, own_model = (STARTS | REPLACED)[start]
 

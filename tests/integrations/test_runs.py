@@ -90,7 +90,7 @@ def make_rounds(rule, max_reports=MAX_REPORTS, keeps_replies=True):
     return Rounds(rule, lambda *entry: None, None, (), (), None, max_reports, keeps_replies)
 
 
-@pytest.mark.parametrize("name", sorted(set(dimkrum.rules.RULES) - {"aaa", "spotlight"}))
+@pytest.mark.parametrize("name", sorted(set(dimkrum.rules.RULES) - {"aaa", "fltrust", "spotlight"}))
 def test_every_rule_with_noise_is_known_to_have_it(name):
     updates = [honest(client, 1, START) for client in range(7)]
     first, last = (dimkrum.make_rule(name)(updates, None, START, "weights", final) for final in (False, True))

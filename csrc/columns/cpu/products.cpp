@@ -12,11 +12,6 @@ struct Shared {
 };
 
 template <class Stored>
-void keep_row(const Tile<Stored> tile, int64_t row, Wide* to) {
-  tile.for_each_step([&](int64_t index, auto read) DIMKRUM_INLINE_LAMBDA { read(tile.row(row), to + index); });
-}
-
-template <class Stored>
 DIMKRUM_INLINE void add_row(const Tile<Stored> tile, const Stored* row, const Wide* direction, const Wide* origin,
                             Wide& square, Wide& product) {
   Wide values[kStepVectors], squares[kStepVectors] = {}, products[kStepVectors] = {};
@@ -43,8 +38,8 @@ void products_with(Block block, Limits limits, int64_t direction, int64_t origin
     std::fill_n(shared->zeros, kVectors, Wide{});
     std::fill_n(lanes, 2 * n, Wide{});
     for_each_tile(block, first, last, [&](const auto& tile) {
-      keep_row(tile, direction, shared->direction);
-      if (origin >= 0) keep_row(tile, origin, shared->origin);
+      tile.copy_row(direction, shared->direction);
+      if (origin >= 0) tile.copy_row(origin, shared->origin);
       for (int64_t row = 0; row < n; ++row) {
         const bool moves = origin >= 0 && row != origin && row != direction;
         add_row(tile, tile.row(row), shared->direction, moves ? shared->origin : shared->zeros, lanes[row],

@@ -9,8 +9,6 @@
 namespace dimkrum::columns {
 namespace {
 
-constexpr int64_t kRowsAtOnce = 16;
-
 struct Buffers {
   // Deviations are taken from the first row. It is one of the sample, so the variance barely cancels.
   Wide sums[kVectors], deviations[kVectors], squares[kVectors];

@@ -7,6 +7,7 @@
 namespace dimkrum::columns {
 
 constexpr int64_t kTile = 256, kAhead = 256;  // columns
+constexpr int64_t kRowsAtOnce = 16;
 constexpr int kVectors = kTile / kLanes<double>;
 constexpr int kStepVectors = simd::kBytes == 64 ? 4 : 2, kStep = kStepVectors * kLanes<double>;
 
@@ -36,6 +37,10 @@ struct Tile {
       memcpy(padded, row + at, rest * sizeof *row);
       for (int i = 0; i < kStepVectors; ++i) vectors[i] = simd::load<double>(padded + i * kLanes<double>);
     });
+  }
+
+  void copy_row(int64_t which, Wide* to) const {
+    for_each_step([to, from = row(which)](int64_t index, auto read) DIMKRUM_INLINE_LAMBDA { read(from, to + index); });
   }
 };
 
