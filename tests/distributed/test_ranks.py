@@ -32,5 +32,6 @@ def test_ranks_give_the_whole_models_result_and_notice_a_lost_one(pytestconfig):
         "check_traffic": 3,
         "check_fallback": 3,
         "check_rules": 3,
+        "check_rules_with_a_model": 3,
         "check_lost_rank": 2,
     }
