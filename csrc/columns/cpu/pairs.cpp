@@ -74,7 +74,8 @@ void add_tile(const Vec<Work>* left, const Vec<Work>* right, int64_t num_vectors
     for (int pair = 0; pair < kRowsAtOnce * kSide; ++pair) {
       const int i = kFirst + pair % kRowsAtOnce, j = pair / kRowsAtOnce;
       if (j >= kRight || (kDiagonal && j < i + (kTerm != PairTerm::kProduct))) continue;
-      const Vec<Work> a = left[i * kStride + index], b = in_register((kDiagonal ? left : right)[j * kStride + index]);
+      const Vec<Work> a = left[i * kStride + index];
+      const Vec<Work> b = in_register((kDiagonal ? left : right)[j * kStride + index]);
       lanes[(i - kFirst) * kSide + j] += term_of<kTerm>(a, b, one);
     }
   }

@@ -61,7 +61,8 @@ class Tally {
       const int64_t agreeing = sum(lanes_[row].agreeing), agreeing_above = sum(lanes_[row].agreeing_above);
       const int64_t above[2] = {sum(lanes_[row].above) - agreeing_above, agreeing_above};
       int64_t below[2] = {num_columns_ + num_padded_ - agreeing - above[0], agreeing - above[1]};
-      for (int64_t slot = 2; slot < row_slots_ - 2; ++slot) totals[slot] += counts[slot], below[slot % 2] -= counts[slot];
+      for (int64_t slot = 2; slot < row_slots_ - 2; ++slot)
+        totals[slot] += counts[slot], below[slot % 2] -= counts[slot];
       for (int agrees : {0, 1}) totals[agrees] += below[agrees], totals[row_slots_ - 2 + agrees] += above[agrees];
       totals[brackets_.low[row] ? 1 : 3] -= num_padded_;  // a column of zeros has key 0, and agrees
     }
@@ -77,7 +78,7 @@ class Tally {
   DIMKRUM_INLINE void count_row(int64_t row, int64_t num_vectors) {
     const Keys low = Keys{} + Key(brackets_.low[row]), high = Keys{} + Key(brackets_.high[row]);
     const Keys shift = Keys{} + Key(brackets_.shift[row]);
-    const Vec<Work>*values = panel_.row(row), *origin = panel_.row(n_);
+    const Vec<Work> *values = panel_.row(row), *origin = panel_.row(n_);
     const Keys* majority = majority_;
     Key *const slots = slots_, *end = slots;
     Lanes lanes = lanes_[row];

@@ -33,7 +33,8 @@ void poll_rows(const Tile<Stored> tile, int64_t first_row, int64_t num_rows, dou
     }
     for (int64_t row = 0; row < num_rows; ++row) {
       read(rows[row], values);
-      for (int i = 0; i < kStepVectors; ++i) means[i] += share * values[i], votes[i] += sign_about(values[i], origin[i]);
+      for (int i = 0; i < kStepVectors; ++i)
+        means[i] += share * values[i], votes[i] += sign_about(values[i], origin[i]);
     }
     for (int i = 0; i < kStepVectors; ++i) poll->means[index + i] = means[i], poll->votes[index + i] = votes[i];
   });
@@ -47,7 +48,8 @@ bool plain_means(const Block& block, Limits limits, Vote vote, Output out) {
     std::fill_n(poll->origin, kVectors, Wide{});
     for_each_tile(block, first, last, [&](const auto& tile) {
       if (vote.has_origin) tile.copy_row(n, poll->origin);
-      for (int64_t row = 0; row < n; row += kRowsAtOnce) poll_rows(tile, row, min_of(kRowsAtOnce, n - row), 1.0 / n, poll);
+      for (int64_t row = 0; row < n; row += kRowsAtOnce)
+        poll_rows(tile, row, min_of(kRowsAtOnce, n - row), 1.0 / n, poll);
       FiniteCheck own = check;  // a copy can stay in a register
       for (int64_t index = 0; index < tile.num_vectors(); ++index) {
         own.see(poll->means[index]), own.see(poll->origin[index]);
@@ -95,7 +97,8 @@ bool trimmed_means(const Block& block, Limits limits, Vote vote, Output out) {
         sorter.sort(panel.row(0) + index, panel.stride(), sorted);
         for (int part = 0; part < kParts; ++part) {
           Wide mean = {};
-          for (int64_t rank = vote.trim; rank < n - vote.trim; ++rank) mean += share * part_of<Work>(sorted + rank, part);
+          for (int64_t rank = vote.trim; rank < n - vote.trim; ++rank)
+            mean += share * part_of<Work>(sorted + rank, part);
           const auto own = simd::load_bytes<Vec<Integer<Work>, kLanes<double>>>(
               reinterpret_cast<const Integer<Work>*>(&votes) + part * kLanes<double>);
           results[index * kParts + part] =
