@@ -43,6 +43,11 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be true or false; got {value!r}")
 
 
+def share_of(share: float, count: int) -> float:
+    """The product, ready to be rounded up or down: in floating point, 0.29 * 100 is less than 29."""
+    return round(float(share) * count, 6)
+
+
 def check_name(name: object, known: Iterable[str], what: str) -> None:
     """Raise unless `name` is one of `known`, suggesting the nearest."""
     choices = list(known)

@@ -25,7 +25,7 @@ from dimkrum.integrations.round_state import Resumed, counted_once
 from dimkrum.integrations.rounds import Inbox
 from dimkrum.ops.matrix import Progress as OnProgress
 from dimkrum.options import check_name
-from dimkrum.rules import Result, Rule, Spotlight, Suspect, make_rule
+from dimkrum.rules import FLTrust, Result, Rule, Spotlight, Suspect, make_rule
 from dimkrum.rules.steps import innermost
 from dimkrum.updates import ClientId, TooFewClientsError
 
@@ -113,6 +113,10 @@ def aggregate(
             raise ValueError(f"--device must be cpu, cuda or cuda:N; got {device!r}")
         if round_number and not state:
             raise ValueError("--round needs --state")
+        if FLTrust.name in rule.split("+"):
+            raise ValueError(
+                "fltrust trains on the server's own data, which files cannot do: call it from Python"
+            )
         aggregator = make_rule(rule, **parse_assignments(assignments or []))
         found = find_files(clients, are_patterns)
         if are_patterns and (ids or num_examples):

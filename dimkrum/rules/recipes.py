@@ -43,14 +43,14 @@ def read_recipe(
     for option in options:
         check_name(option, dict.fromkeys([*known, *map(table_name, chosen), "seed"]), f"{name} option")
 
-    def share_of(part: Callable[..., Any]) -> dict[str, Any]:
+    def options_for(part: Callable[..., Any]) -> dict[str, Any]:
         return {option: value for option, value in options.items() if option in parameters_of(part)}
 
     dealt = []
     for step in chosen:
-        own = share_of(step) | dict(
+        own = options_for(step) | dict(
             typed(options.get(table_name(step), {}), dict[str, Any], table_name(step))
         )
         check_option_names(step, own, step.name)
         dealt.append((step, own))
-    return Recipe(dealt, rule, share_of(rules[rule]))
+    return Recipe(dealt, rule, options_for(rules[rule]))

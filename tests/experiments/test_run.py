@@ -360,3 +360,14 @@ def test_a_model_may_bring_its_own_loss(library, tiny):
     federation.play_round(1)
     step = federation.task.layout.views(federation.last_step)
     assert step["output.bias"].tolist() == pytest.approx([-0.5, -0.5]) and not step["output.weight"].any()
+
+
+def test_the_server_trains_on_its_own_examples_once_a_round(library, tiny):
+    config = tiny(rule="arc+fltrust", attack="constrain-and-scale", server_examples=5, examples_per_round=20)
+    federation, calls = Federation(config, library.load(config), config.make_rule(), CPU), []
+    train = federation.trainer.train
+    federation.trainer.train = lambda *given, **named: calls.append((given, named)) or train(*given, **named)
+    assert all(federation.play_round(number).admitted for number in (1, 2))
+    assert [named["clients"] for _, named in calls] == [list(range(10)), [10]] * 2
+    first, second = (inputs[labels >= 0] for (_, inputs, labels), _ in calls[1::2])
+    assert len(first) == 20 and len(torch.cat([first, second]).unique(dim=0)) == 5
