@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dimkrum.errors import SetupError
 from dimkrum.extras import require
 from dimkrum.simulation.data.subwords import SubwordTokenizer, loading
+from dimkrum.simulation.memory import check_fits
 from dimkrum.simulation.models import text_lengths
 
 # Kinds of model that take positions and a mask as given, so that texts can share a row. Each is tested.
@@ -125,6 +126,10 @@ def _pack(lengths: list[int]) -> tuple[list[int], tuple[int, int]]:
 
 def _load_backbone(source: str) -> Any:
     with loading(source) as transformers:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        with torch.device("meta"):
+            needed = 4 * transformers.AutoModel.from_config(config, trust_remote_code=False).num_parameters()
+        check_fits(needed, torch.device("cpu"), "Its weights, in float32, need", "Use a smaller model.")
         model, found = transformers.AutoModel.from_pretrained(
             source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )

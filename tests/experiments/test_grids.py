@@ -125,7 +125,7 @@ def test_mistakes_in_a_grid_are_named(write_grid, body, message):
 
 @pytest.mark.slow
 def test_every_grid_runs_and_reports(cli, experiments, data_dir, tmp_path):
-    paths = sorted(experiments.glob("*.toml"))
+    paths = sorted(path for path in experiments.glob("*.toml") if "hf:" not in path.read_text())
     assert set(PAPER_GRIDS) <= {path.stem for path in paths}
     common = [*paths, "--scale", "tiny", "--seeds", 1, "--results", tmp_path]
     common += ["--only", "dataset=sst2,imdb,mnist"]  # with paraphrases, without them, and images

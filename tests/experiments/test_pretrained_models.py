@@ -114,6 +114,19 @@ def test_attacks_change_the_attackers_update(library, tiny, bert, attack, rank):
         assert (updates(attack) != updates("none")).any(dim=1).tolist() == [True, False, False, False]
 
 
+def test_the_grid_for_adapters_runs(cli, experiments, data_dir, bert):
+    options = ("--scale", "tiny", "--seeds", 1, "--set", f"model={bert}", "--set", "max_length=40")
+    out = cli("reproduce", experiments / "lora.toml", *options, "--data-dir", data_dir, "--device", "cpu").out
+    assert "4 done, 0 diverged, 0 failed" in out
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path):
+    tokenizer = SubwordTokenizer(save_model(tmp_path, "bert"))
+    transformers.BertConfig(hidden_size=3 * 2**17).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match=r"in float32, need over .* GB.*smaller model"):
+        PretrainedClassifier(tokenizer, 2)
+
+
 def test_an_edited_model_does_not_reuse_old_results(library, tiny, tmp_path, data_dir):
     folder = save_model(tmp_path / "model", "bert")
     config = tiny(model=folder, max_length=40)

@@ -1,12 +1,12 @@
 """A run's task. Building its trainer may compile kernels and capture CUDA graphs, so runs pass that on."""
 
 import dataclasses
-import os
 
 import torch
 
 from dimkrum.errors import SetupError
 from dimkrum.simulation.data.dataset import Dataset
+from dimkrum.simulation.memory import check_fits
 from dimkrum.simulation.models import is_stock, table_name
 from dimkrum.simulation.one_run.config import RunConfig
 from dimkrum.simulation.seeds import SETUP, derive_seed
@@ -52,23 +52,13 @@ def _fit(config: RunConfig, data: Dataset, slots: int, device: torch.device) -> 
 
 
 def _check_memory(config: RunConfig, data: Dataset, weights: int, slots: int, device: torch.device) -> None:
-    """Refuse a run that cannot fit, which the operating system would kill without a word."""
-    if device.type == "cuda":
-        available = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
     quota = config.examples_per_round
     examples = len(data.train.labels) if quota == "epoch" else quota * config.round_size
     copies = config.round_size + slots * (2 if config.optimizer == "adam" else 1)  # updates and moments
     needed = (
         copies * weights * config.training_settings().dtype.itemsize + examples * data.train.inputs[0].nbytes
     )
-    if needed > available:
-        raise SetupError(
-            f"This run needs over {needed / 1e9:,.0f} GB, and the {device.type} has "
-            f"{available / 1e9:,.0f} GB. Use fewer clients, a smaller model or fewer examples_per_round."
-            + " Or set keep_optimizer_state=false."
-            * bool(config.clients_per_round and config.keep_optimizer_state)
-        )
+    remedy = "Use fewer clients, a smaller model or fewer examples_per_round."
+    if config.clients_per_round and config.keep_optimizer_state:
+        remedy += " Or set keep_optimizer_state=false."
+    check_fits(needed, device, "This run needs", remedy)
