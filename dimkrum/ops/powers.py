@@ -10,15 +10,22 @@ A Cholesky factor makes that the length of F e for a triangular F, so the work i
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
+
+from dimkrum.ops import native
 
 LOADING = 3.0
 JITTER = 1e-4  # of the mean eigenvalue: far above rounding, so that every Gram matrix has a Cholesky factor
 # The host cuts a triangular product into bands of about this many rows, which skips a third of the work.
 HOST_BAND = 96
 HOST_RUN = 512  # rows of the table at a time, whose products then stay in a core's cache
+MOST_FUSED_WIDTH = 1024  # past it, a panel of words and the filters outgrow the caches
+
+AddSquares = Callable[[Tensor, Tensor], None]
+"""Given rows of the table, adds each one's squared length under each filter to a (rows, filters) tensor."""
 
 
 def log_powers(
@@ -37,28 +44,49 @@ def log_powers(
     """
     words, width = table.shape
     fast = product_dtype(dtype, device)
+    is_fused = device.type == "cpu" and fast == torch.float32 and width <= MOST_FUSED_WIDTH
     squares = torch.zeros(words, n, dtype=dtype, device=device)
     lengths = torch.empty(words, 1, dtype=dtype, device=device)
-    edges = band_edges(width, device)
     batch = max(1, budget // (6 * width * width * dtype.itemsize))
     with torch.autocast(device.type, enabled=False):
         for first in range(0, n, batch):
             clients = range(first, min(first + batch, n))
-            filters = _filters(weights, clients, width).to(fast)
-            bands = [filters[:, top:end, :end].reshape(-1, end) for top, end in pairwise(edges)]
-            del filters
-            height = _run_height(len(clients), width, dtype, fast, device, budget // 2)
+            add_squares = (_fused if is_fused else _by_bands)(_filters(weights, clients, width).to(fast))
+            # The fused kernel stores no products.
+            height = _run_height(0 if is_fused else len(clients), width, dtype, fast, device, budget // 2)
             for start in range(0, words, height):
                 run = slice(start, start + height)
                 rows = table[run].to(device, dtype)
                 torch.linalg.vector_norm(rows, dim=1, keepdim=True, out=lengths[run])
-                rows, out = rows.to(fast), squares[run, first : clients.stop]
-                for band in bands:
-                    products = (rows[:, : band.shape[1]] @ band.T).view(len(rows), len(clients), -1)
-                    part = torch.linalg.vector_norm(products, dim=2, dtype=dtype)
-                    del products
-                    out.addcmul_(part, part)
+                add_squares(rows.to(fast), squares[run, first : clients.stop])
+            del add_squares
     return squares.div_(lengths.square_()).log_().neg_().T.contiguous()
+
+
+def _by_bands(filters: Tensor) -> AddSquares:
+    edges = band_edges(filters.shape[-1], filters.device)
+    bands = [filters[:, top:end, :end].reshape(-1, end) for top, end in pairwise(edges)]
+
+    def add_squares(rows: Tensor, out: Tensor) -> None:
+        for band in bands:
+            products = (rows[:, : band.shape[1]] @ band.T).view(*out.shape, -1)
+            part = torch.linalg.vector_norm(products, dim=2, dtype=out.dtype)
+            del products
+            out.addcmul_(part, part)
+
+    return add_squares
+
+
+def _fused(filters: Tensor) -> AddSquares:
+    """The structs are those of csrc/words/words.h."""
+    own = SimpleNamespace(values=filters.contiguous(), count=len(filters), width=filters.shape[-1])
+
+    def add_squares(rows: Tensor, out: Tensor) -> None:
+        table = SimpleNamespace(rows=rows.contiguous(), count=len(rows), squares=out.new_empty(out.shape))
+        native.cpu_kernels("words").filtered_squares(own, table, torch.get_num_threads())
+        out += table.squares
+
+    return add_squares
 
 
 def band_edges(width: int, device: torch.device) -> list[int]:
@@ -106,8 +134,17 @@ def _grams(weights: Callable[[int], Tensor], clients: range, width: int) -> tupl
             grams = smaller = matrix.new_empty(len(clients), width, width)
             if len(matrix) < width:
                 smaller = matrix.new_empty(len(clients), len(matrix), len(matrix))
-        grams[position] = matrix.T @ matrix
+        _gram(matrix, grams[position])
         if smaller is not grams:
             smaller[position] = matrix @ matrix.T
         del matrix
     return grams, smaller
+
+
+def _gram(matrix: Tensor, out: Tensor) -> None:
+    """The host takes a quarter of it from its symmetry."""
+    half = matrix.shape[1] // 32 * 16 if matrix.is_cpu else 0
+    out[:, half:] = matrix.T @ matrix[:, half:]
+    if half:
+        out[:half, :half] = matrix[:, :half].T @ matrix[:, :half]
+        out[half:, :half] = out[:half, half:].T

@@ -5,9 +5,11 @@ import torch
 
 from dimkrum.ops import powers
 from dimkrum.ops.rows import row_norms, sum_rows
+from tests.backends import backend_fixture
 from tests.rules.cases import DEVICES
 
 BUDGETS = [2**12, 2**28]
+backend = backend_fixture()
 
 
 def draw(*shape, seed=0):
@@ -45,6 +47,16 @@ def test_log_powers(device, budget, height, width, dtype, products, tolerance, m
     assert found[:, 0].isnan().all()
     torch.testing.assert_close(found[:, 1:], expected[:, 1:], rtol=0, atol=tolerance)
     assert found[1, 1:].argmax() == 4
+
+
+@pytest.mark.parametrize(("words", "width"), [(1, 2), (47, 7), (49, 64), (200, 301)])
+def test_the_fused_kernel(backend, words, width, monkeypatch):
+    monkeypatch.setattr(powers, "product_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr(powers, "_by_bands", None)
+    weights, table = draw(3, 400, width) / 20 / width**0.5, draw(width, words, seed=1).T
+    found = powers.log_powers(weights.float().__getitem__, 3, table, torch.float32, table.device, 2**28)
+    expected = torch.stack([defined_log_powers(client, table) for client in weights])
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=5e-4)
 
 
 def test_the_host_skips_the_zeros_of_a_wide_filter():
