@@ -1,5 +1,7 @@
 """A round's updates, tensor by tensor: what Spotlight measures in them, and their bounded mean."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -72,7 +74,7 @@ class Layers:
         """The mean of some clients, once each tensor and each row of the table is shrunk to its bound."""
         matrix, shares = self._matrix, np.zeros(self._matrix.n)
         shares[selected] = 1 / len(selected)
-        vector = Offsets(matrix, self._origin).sum(shares)
+        vector = self._sum_beside_table(shares)
         usual = np.sort(self._norms, axis=0)[majority(matrix.n) - 1]
         factors = clip_factors(self._norms[selected], TENSOR_BOUND * usual)
         for position, out in enumerate(matrix.split(vector)):
@@ -88,6 +90,22 @@ class Layers:
             weights = (weights / len(selected)).expand(-1, len(clients[0]))
             used = [clients[row] for row in selected]
             sum_rows(used, origin, weights, out.view_as(used[0]), matrix.scratch_bytes)
+        return vector
+
+    def _sum_beside_table(self, shares: np.ndarray) -> ops.Vector:
+        """The weighted sum, in which the table's part may be left unset. That is most of a small model."""
+        matrix, origin, table = self._matrix, self._origin, self._table
+        if table is None or matrix.is_streamed or 2 * matrix.layout.lengths[table] < matrix.layout.d:
+            return Offsets(matrix, origin).sum(shares)
+
+        def without_table(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return [*tensors[:table], *tensors[table + 1 :]]
+
+        rest = ops.Matrix.from_clients(list(map(without_table, self._clients)))
+        origin = origin and ops.Matrix.from_clients([without_table(origin.tensors(0))])
+        vector, sums = matrix.empty_vector(), rest.split(Offsets(rest, origin).sum(shares))
+        for out, part in zip(without_table(matrix.split(vector)), sums, strict=True):
+            out.copy_(part)
         return vector
 
     def _measure(self, dtype: torch.dtype) -> None:
