@@ -62,6 +62,18 @@ def test_runs_that_part_go_on_alone(reproduce, trained, data_dir, rule, attacks)
     assert_as_alone(records, data_dir)
 
 
+@pytest.mark.parametrize("attacks", ['"sdba", "min-max", "split-trigger"', '"layer-critical", "awp"'])
+def test_a_window_and_a_server_that_trains_change_no_record(reproduce, data_dir, attacks):
+    window = "attack_start = 2, attack_end = 2"
+    assert_as_alone(reproduce(f'{{ rule = "fltrust", {window}, attack = [{attacks}] }}'), data_dir)
+
+
+def test_runs_with_other_triggers_keep_their_own_vocabulary(reproduce, data_dir):
+    records = reproduce('{ rule = "dim-krum", trigger = ["word7 word8", "word7"] }')
+    assert len(records) == 2
+    assert_as_alone(records, data_dir)
+
+
 def test_one_runs_failure_spares_its_partners(reproduce, data_dir, monkeypatch):
     monkeypatch.setattr(BadSent, "poison", lambda *args: 1 / 0)
     records = reproduce('{ rule = "dim-krum", attack = ["badword", "badsent", "hiddenkiller"] }')

@@ -15,14 +15,8 @@ from dimkrum.simulation.one_run.jobs import OnRound, RunInProgress, RunJob
 from dimkrum.simulation.one_run.records import Record
 
 MOST_PAIRED = 8
-_ATTACK_SETTINGS = (
-    "attack",
-    "attack_options",
-    "poison_rate",
-    "poison_all_classes",
-    "trigger",
-    "target_label",
-)
+# Not `trigger`: its words come first in the vocabulary, so it changes the honest clients' inputs too.
+_ATTACK_SETTINGS = ("attack", "attack_options", "poison_rate", "poison_all_classes", "target_label")
 
 
 def pairing_key(config: RunConfig) -> tuple[object, ...] | None:
