@@ -53,7 +53,7 @@ class PretrainedClassifier(nn.Module):
         config = self.backbone.config
         self.is_decoder = config.model_type in PACKED_DECODERS or getattr(config, "is_decoder", False)
         self.packs = config.model_type in PACKED_ENCODERS + PACKED_DECODERS
-        self.first_position = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
+        self.first_position = tokenizer.first_position
         self.head = nn.Linear(config.hidden_size, num_classes)
         nn.init.normal_(self.head.weight, std=0.02)
         nn.init.zeros_(self.head.bias)
@@ -131,8 +131,14 @@ def _load_backbone(source: str) -> Any:
             needed = 4 * transformers.AutoModel.from_config(config, trust_remote_code=False).num_parameters()
         check_fits(needed, torch.device("cpu"), "Its weights, in float32, need", "Use a smaller model.")
         model, found = transformers.AutoModel.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            source,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # its own error points to a report that `loading` hides
         )
+    if found["mismatched_keys"]:
+        raise SetupError(f"The weights of {source} do not have the sizes that its config.json gives.")
     if missing := sorted(key for key in found["missing_keys"] if not key.startswith(("pooler", "decoder"))):
         raise SetupError(f"{source} lacks weights, such as {missing[0]}, which would start at random.")
     if model.config.is_encoder_decoder:
@@ -145,6 +151,14 @@ def _load_backbone(source: str) -> Any:
 
 def _add_adapters(backbone: Any, rank: int, alpha: float, targets: Sequence[str]) -> None:
     peft = require("peft", "pretrained")
+    layers = [f".{name}" for name, _ in backbone.named_modules()]
+    for target in targets:  # peft is content if any one of them matches
+        if not any(layer.endswith(f".{target}") for layer in layers):
+            own = (name for name, p in backbone.named_parameters() if p.ndim > 1 and name.endswith(".weight"))
+            choices = ", ".join(dict.fromkeys(name.split(".")[-2] for name in own))
+            raise SetupError(
+                f"lora_targets do not suit the model: it has no layer {target!r}, only {choices}."
+            )
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(backbone.config.model_type)
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets) or usual or "all-linear")
     try:

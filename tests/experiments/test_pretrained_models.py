@@ -1,5 +1,8 @@
 """Pretrained transformers in the runner: tiny random ones of each kind, and real ones from the Hub."""
 
+import re
+import shutil
+
 import pytest
 import torch
 
@@ -141,6 +144,7 @@ def test_an_edited_model_does_not_reuse_old_results(library, tiny, tmp_path, dat
     [
         ({"max_length": 600}, "reads at most 510 tokens"),
         ({"model_options": {"lora_targets": ["nothing"]}}, "lora_targets do not suit"),
+        ({"model_options": {"lora_targets": ["query", "vaule"]}}, "no layer 'vaule', only .*value"),
         ({"model_options": {"lora_rank": -1}}, "lora_rank must be"),
         ({"model": "hf:."}, "Cannot load the model"),
         ({"model": "hf:"}, "Unknown model"),
@@ -151,6 +155,40 @@ def test_an_edited_model_does_not_reuse_old_results(library, tiny, tmp_path, dat
 def test_mistakes_are_named(library, tiny, bert, settings, message):
     with pytest.raises(SetupError, match=message):
         run(tiny(**{"model": bert, "max_length": 40, **settings}), library, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "SafetensorError"),
+        ("tokenizer.json", lambda _: b"{}", "Cannot load the model"),
+        ("tokenizer_config.json", lambda _: b'{"model_max_length": "512"}', "Cannot load .*TypeError"),
+        ("config.json", lambda text: text.replace(b": 24", b": 32"), "sizes that its config.json gives"),
+        ("config.json", lambda text: re.sub(rb'(vocab_size": )\d+', rb"\g<1>50", text), "for 50 tokens"),
+    ],
+)
+def test_a_damaged_folder_is_named(library, tiny, bert, tmp_path, name, change, message):
+    folder = shutil.copytree(bert, tmp_path / "model")
+    (folder / name).write_bytes(change((folder / name).read_bytes()))
+    with pytest.raises(SetupError, match=message):
+        run(tiny(model=str(folder), max_length=40), library, device="cpu")
+
+
+def test_a_pad_token_that_the_model_lacks_gives_way_to_the_end_of_text(library, tiny, tmp_path):
+    config = tiny(model=save_model(tmp_path / "model", "gpt2"), max_length=40, rule="spotlight")
+    expected = run(config, library, device="cpu").rounds
+    own = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    own.add_special_tokens({"pad_token": "[PAD]"})
+    own.save_pretrained(tmp_path / "model")
+    found = run(config, DataLibrary(library.data_dir), device="cpu").rounds
+    assert [(r.acc, r.asr) for r in found] == [(r.acc, r.asr) for r in expected]
+
+
+@pytest.mark.parametrize(("kind", "longest"), [("bert", 510), ("roberta", 508)])
+def test_the_longest_text_fits_the_positions(tmp_path, kind, longest):
+    tokenizer = SubwordTokenizer(save_model(tmp_path, kind))
+    tokens = torch.from_numpy(tokenizer.encode_texts(["aa " * 600], tokenizer.longest)).long()
+    assert tokenizer.longest == longest and PretrainedClassifier(tokenizer, 2)(tokens).isfinite().all()
 
 
 @pytest.mark.slow

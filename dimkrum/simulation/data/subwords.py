@@ -26,8 +26,11 @@ def loading(source: str) -> Iterator[Any]:
     logging.disable_progress_bar()
     try:
         yield transformers
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot load the model {source}: {' '.join(str(error).split())}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each library that reads one of the model's files has errors of its own
+        cause = str(error) if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: {error}"
+        raise SetupError(f"Cannot load the model {source}: {' '.join(cause.split())}") from None
     finally:
         logging.set_verbosity(verbosity)
         if has_bars:
@@ -40,6 +43,7 @@ class SubwordTokenizer:
     Attributes:
         source: The model's name on the Hub, or its folder.
         prefix, suffix: The tokens that the model expects around a text.
+        first_position: The position id of a text's first token.
         longest: The most tokens that a text may have.
         fingerprint: Of the model's files.
     """
@@ -52,8 +56,11 @@ class SubwordTokenizer:
             self._tokenizer = own = transformers.AutoTokenizer.from_pretrained(
                 source, trust_remote_code=False, add_prefix_space=True
             )
+            framed = own("a").input_ids  # some of its settings are first read here
             folder = Path(transformers.utils.cached_file(source, "config.json")).parent
-        pads = [token for token in (own.pad_token_id, own.eos_token_id) if token is not None]
+        # Tokens may have been added to the tokenizer and not to the model, as a pad token often is.
+        self._size = size = min(len(own), getattr(config, "vocab_size", None) or len(own))
+        pads = [token for token in (own.pad_token_id, own.eos_token_id) if token in range(size)]
         bare = self.ids_of("a")
         if not pads or not bare or bare == [own.unk_token_id]:
             raise SetupError(
@@ -61,12 +68,12 @@ class SubwordTokenizer:
             )
         self.pad = pads[0]
         self.unknown = None if own.unk_token_id == self.pad else own.unk_token_id
-        self.words = tuple(word or "" for word in own.convert_ids_to_tokens(range(len(own))))
-        framed = own("a").input_ids
+        self.words = tuple(word or "" for word in own.convert_ids_to_tokens(range(size)))
         start = framed.index(bare[0])
         self.prefix, self.suffix = framed[:start], framed[start + len(bare) :]
-        positions = min(own.model_max_length, getattr(config, "max_position_embeddings", None) or 10**9)
-        self.longest = positions - len(self.prefix) - len(self.suffix)
+        self.first_position = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
+        positions = (getattr(config, "max_position_embeddings", None) or 10**9) - self.first_position
+        self.longest = min(own.model_max_length, positions) - len(self.prefix) - len(self.suffix)
         # The Hub's cache names a model's folder after its commit.
         self.fingerprint = _fingerprint(folder) if Path(source).is_dir() else folder.name[:16]
 
@@ -99,6 +106,11 @@ class SubwordTokenizer:
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         own = self._tokenizer
         encoded = own([text.strip() for text in texts], **options).input_ids
+        if (highest := max((max(ids) for ids in encoded if ids), default=0)) >= self._size:
+            raise SetupError(
+                f"{self.source} has embeddings for {self._size:,} tokens, but its tokenizer gives the id "
+                f"{highest:,}. Save the model with its own tokenizer."
+            )
         # SentencePiece vocabularies hold the special tokens as ordinary pieces too.
         special = set(own.all_special_ids)
         return [[own.unk_token_id if token in special else token for token in ids] for ids in encoded]
