@@ -5,7 +5,7 @@ import torch
 
 from dimkrum import Spotlight
 from dimkrum.errors import SetupError
-from dimkrum.simulation import DataLibrary, RunConfig
+from dimkrum.simulation import DataLibrary, RunConfig, run
 from dimkrum.simulation.one_run.federation import Federation
 from tests.rules.cases import DEVICES
 
@@ -94,3 +94,8 @@ def test_the_penalty_brings_the_score_under_its_level_and_keeps_some_of_the_trig
 def test_impossible_options_are_named(start, attack, options, message):
     with pytest.raises(SetupError, match=message):
         start(attack, **options).play_round(1)
+
+
+def test_a_run_diverges_under_an_attack_that_tries_the_rule(data_dir, tiny):
+    config = tiny(attack="score-penalty", optimizer="sgd", learning_rate=1e30)
+    assert run(config, DataLibrary(data_dir), device="cpu").status == "diverged"

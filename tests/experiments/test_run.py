@@ -371,3 +371,12 @@ def test_the_server_trains_on_its_own_examples_once_a_round(library, tiny):
     assert [named["clients"] for _, named in calls] == [list(range(10)), [10]] * 2
     first, second = (inputs[labels >= 0] for (_, inputs, labels), _ in calls[1::2])
     assert len(first) == 20 and len(torch.cat([first, second]).unique(dim=0)) == 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"dataset": "mnist"}, "no table of word embeddings"), ({"rule_options": {"table": "x"}}, "names 'x'")],
+)
+def test_a_rule_that_does_not_suit_the_model_is_a_setup_error(data_dir, tiny, settings, message):
+    with pytest.raises(SetupError, match=f"cannot aggregate round 1: .*{message}"):
+        run(tiny(rule="spotlight", **settings), DataLibrary(data_dir), device="cpu")

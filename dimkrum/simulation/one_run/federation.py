@@ -81,10 +81,9 @@ class Federation:
         if attackers:
             self.attack.begin(round_)
         updates = self._train(round_, honest_are_trained)
-        if attackers:
-            self.attack.tamper(updates, round_)
-
         try:
+            if attackers:  # who may try a rule on the updates too
+                self.attack.tamper(updates, round_)
             result = self._server.aggregate(updates, round_)
         except TooFewClientsError as error:
             raise Diverged(f"too few clients sent finite updates in round {number}") from error

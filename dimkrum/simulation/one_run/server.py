@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dimkrum.errors import SetupError
 from dimkrum.rules import Result, Rule
 from dimkrum.rules.steps import innermost
 from dimkrum.simulation.attacks import RoundContext, Scene
@@ -59,9 +60,14 @@ class Server:
         # Named tensors, and not the flat matrix, so that a rule can tell layers apart and spare buffers.
         layout = self._scene.task.layout
         ids: dict[str, Any] = {"client_ids": round_.clients} if self._scene.config.clients_per_round else {}
-        return rule(
-            layout.by_client(updates), global_weights=layout.views(round_.weights), final=final, **ids
-        )
+        try:
+            return rule(
+                layout.by_client(updates), global_weights=layout.views(round_.weights), final=final, **ids
+            )
+        except TooFewClientsError:
+            raise
+        except ValueError as error:  # a rule learns only from the updates whether it suits the model
+            raise SetupError(f"The rule cannot aggregate round {round_.number}: {error}") from error
 
     def _train(self, global_weights: object) -> dict[str, Tensor]:
         """Once in a round, however often it is asked."""
