@@ -137,3 +137,16 @@ def test_min_max_and_min_sum_go_exactly_to_the_honest_limit(attack, pool, direct
     away = {"std": honest.std(0), "mean": honest.mean(0), "sign": honest.mean(0).sign()}[direction]
     assert torch.cosine_similarity(honest.mean(0) - forged, away, 0) == pytest.approx(1)
     assert torch.equal(attack(direction=direction).forge(honest[:1]), honest[0])
+
+
+@pytest.mark.parametrize(
+    ("attack", "options", "message"),
+    [
+        ("sdba", {"tensors": ["convs.*", "hed.*"]}, r"No tensor matches 'hed\.\*'"),
+        ("sdba", {"max_norm": -1}, "max_norm must be"),
+        ("model-replacement", {"max_norm": -1}, "max_norm must be"),
+    ],
+)
+def test_options_that_would_give_another_attack_are_refused(start, attack, options, message):
+    with pytest.raises(SetupError, match=message):
+        start(attack, options)

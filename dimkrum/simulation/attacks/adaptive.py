@@ -25,6 +25,11 @@ DATA_BACKDOORS: dict[str, type[Attack]] = {
 """The attacks with a target that need nothing but poisoned data."""
 
 
+def check_max_norm(max_norm: float | None) -> None:
+    if max_norm is not None:
+        check_number("max_norm", max_norm)
+
+
 def clip_norm(update: Tensor, max_norm: float | None) -> None:
     if max_norm is not None:
         update *= (max_norm / update.norm()).clamp(max=1)
@@ -116,6 +121,10 @@ class ModelReplacement(Adaptive):
     """By default, the round's number of clients over its number of attackers."""
     max_norm: float | None = None
     """Clip the scaled update to this L2 norm."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_max_norm(self.max_norm)
 
     def tamper(self, updates: Tensor, round_: RoundContext) -> None:
         attackers = round_.attackers

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dimkrum.errors import SetupError
 from dimkrum.options import check_number, check_whole
-from dimkrum.simulation.attacks.adaptive import Adaptive, clip_norm
+from dimkrum.simulation.attacks.adaptive import Adaptive, check_max_norm, clip_norm
 from dimkrum.simulation.attacks.base import Backdoor, RoundContext, Scene
 from dimkrum.simulation.training import Constraints
 
@@ -51,11 +51,17 @@ class SDBA(Adaptive):
         super().__post_init__()
         check_number("share", self.share, positive=True, most=1)
         check_whole("examples", self.examples, 1)
+        check_max_norm(self.max_norm)
         self._masks: dict[int, Tensor] = {}
 
     def start(self, scene: Scene) -> None:
         super().start(scene)
         shapes = scene.task.layout.shapes
+        for pattern in self.tensors:
+            if not any(fnmatchcase(name, pattern) for name in shapes):
+                raise SetupError(
+                    f"No tensor matches {pattern!r}. Set tensors to some of: {', '.join(shapes)}."
+                )
         if self.tensors:
             names = [name for name in shapes if _matches(name, self.tensors)]
         else:
