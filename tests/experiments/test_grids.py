@@ -141,3 +141,12 @@ def test_every_grid_runs_and_reports(cli, experiments, data_dir, tmp_path):
     assert "partial: 7 of 8 settings" in page and "leave no run" not in page
     written = {path.name for path in (tmp_path / "report").iterdir()}
     assert {f"{name}.{'csv' if 'table' in name else 'png'}" for name in PAPER_GRIDS} <= written
+
+
+@pytest.mark.parametrize("only", ["model=own", "model=hf:own", "rule_options.norm-clipping.max_norm=2"])
+def test_filters_take_a_folder_and_a_steps_option(cli, write_grid, tmp_path, only):
+    (tmp_path / "own").mkdir()
+    rows = '{ model = "own", rule_options = { max_norm = 2 } }, { model = "bigru" }'
+    grid = write_grid(f'rows = [{rows}]\nsettings = {{ rule = "norm-clipping+median" }}')
+    out = cli("reproduce", grid, "--dry-run", "--device", "cpu", "--only", only).out
+    assert "1 runs to do" in out and "hf:own" in out

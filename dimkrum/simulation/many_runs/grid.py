@@ -15,6 +15,7 @@ from typing import Any, Literal
 from dimkrum.assignments import merge, parse_value
 from dimkrum.errors import SetupError
 from dimkrum.options import check_name, complete_options, typed
+from dimkrum.simulation.one_run.catalog import full_model_name
 from dimkrum.simulation.one_run.config import RunConfig, check_setting_name
 from dimkrum.simulation.one_run.scales import SCALES, make_config
 
@@ -50,13 +51,19 @@ class Selection:
     def may_keep(self, settings: Mapping[str, Any]) -> bool:
         """Judges by names alone, so that overrides need only suit the rules, attacks and models that stay."""
         parts = {"model", "attack", "rule"} & self.only.keys() & settings.keys()
-        return all(settings[part] in self.only[part] for part in parts)
+        return all(_as_recorded(part, settings[part]) in self.only[part] for part in parts)
+
+
+def _as_recorded(name: str, value: Any) -> Any:
+    return full_model_name(value) if name == "model" else value
 
 
 def _setting(config: RunConfig, name: str) -> Any:
-    key, _, option = name.partition(".")
+    key, *options = name.split(".")
     value = getattr(config, key)
-    return value.get(option) if option and isinstance(value, Mapping) else value
+    for option in options:  # a step's lie two levels down
+        value = value.get(option) if isinstance(value, Mapping) else value
+    return value
 
 
 def parse_filters(filters: Sequence[str]) -> dict[str, list[Any]]:
@@ -66,8 +73,9 @@ def parse_filters(filters: Sequence[str]) -> dict[str, list[Any]]:
         key, equals, values = text.partition("=")
         if not equals:
             raise SetupError(f"Expected KEY=VALUE[,VALUE...], such as dataset=sst2,agnews, got {text!r}.")
-        only.setdefault(key.strip().replace("-", "_"), []).extend(
-            parse_value(v.strip()) for v in values.split(",")
+        name = key.strip().replace("-", "_")
+        only.setdefault(name, []).extend(
+            _as_recorded(name, parse_value(v.strip())) for v in values.split(",")
         )
     return only
 

@@ -1,5 +1,6 @@
 """The models, attacks and rules that a config can name, and their options."""
 
+import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,6 +35,12 @@ _MOST_SIZE = 10_000
 
 def name_of(choice: Choice) -> str:
     return choice if isinstance(choice, str) else f"{choice.__module__}.{choice.__qualname__}"
+
+
+def full_model_name(model: Any) -> Any:
+    """A folder may be given without the prefix that records have for it."""
+    is_folder = isinstance(model, str) and model not in MODELS and os.path.isdir(model)
+    return PRETRAINED + model if is_folder else model
 
 
 def factory(part: str, choice: Choice) -> Factory:

@@ -24,7 +24,7 @@ from dimkrum.simulation.data.text import SPECIAL_WORDS, Tokenizer, split_words
 from dimkrum.simulation.one_run import catalog
 from dimkrum.simulation.one_run.learnt_rules import LearntRule
 from dimkrum.simulation.one_run.revisions import added_options_of, revised, revision_of
-from dimkrum.simulation.schema import BY_MODEL, PRETRAINED, RunSettings, is_images
+from dimkrum.simulation.schema import BY_MODEL, RunSettings, is_images
 from dimkrum.simulation.seeds import SETUP, derive_seed
 from dimkrum.simulation.training.settings import TrainingSettings
 
@@ -78,8 +78,7 @@ class RunConfig(RunSettings):
         for name, annotation in _FIELD_TYPES.items():
             if name not in catalog.PARTS and getattr(self, name) is not BY_MODEL:
                 self._set(name, typed(getattr(self, name), annotation, name))
-        if isinstance(self.model, str) and self.model not in catalog.MODELS and Path(self.model).is_dir():
-            self._set("model", PRETRAINED + self.model)
+        self._set("model", catalog.full_model_name(self.model))
         for part in catalog.PARTS:
             options = catalog.complete(part, getattr(self, part), getattr(self, f"{part}_options"))
             self._set(f"{part}_options", options)
