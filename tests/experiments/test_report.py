@@ -120,3 +120,11 @@ def test_a_title_is_never_read_as_mathematics(write_grid, tmp_path):
     add_record(store, grid.configs()[0], 80, 50)
     write_report([replace(grid, title="Costs of $a_$ " * 12)], Selection(), store, tmp_path)
     assert (tmp_path / "grid.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_evidence_is_drawn_where_buckets_hide_the_scores(cli, write_grid, tmp_path):
+    row = '{ dataset = "generated", rule = "bucketing+dim-krum", rule_options = { memory = 0 } }'
+    grid = write_grid(f"rows = [{row}]")
+    cli("reproduce", grid, "--scale", "tiny", "--device", "cpu")
+    assert cli("report", grid, "--scale", "tiny").code == 0
+    assert [path.name for path in tmp_path.rglob("*.png")] == ["grid-admitted.png"]

@@ -119,7 +119,8 @@ def _left_anyone_out(records: Sequence[Record]) -> bool:
 
 
 def _has_scores(records: Sequence[Record]) -> bool:
-    return any(result.scores for result in records[0].rounds)
+    """After bucketing, no client has a score of its own."""
+    return any(score is not None for result in records[0].rounds for score in result.scores or ())
 
 
 _PICTURES_OF_RUNS = (
