@@ -117,6 +117,16 @@ def test_attacks_change_the_attackers_update(library, tiny, bert, attack, rank):
         assert (updates(attack) != updates("none")).any(dim=1).tolist() == [True, False, False, False]
 
 
+def test_sdba_leaves_embeddings_of_any_name_alone(library, tiny, tmp_path):
+    config = tiny(
+        model=save_model(tmp_path, "llama"), model_options={"lora_rank": 0}, max_length=40, attack="sdba"
+    )
+    federation = Federation(config, library.load(config), config.make_rule(), torch.device("cpu"))
+    federation.play_round(1)
+    attacker, honest = map(federation.task.table, federation._updates[:2])
+    assert honest.any() and not attacker.any()
+
+
 def test_the_grid_for_adapters_runs(cli, experiments, data_dir, bert):
     options = ("--scale", "tiny", "--seeds", 1, "--set", f"model={bert}", "--set", "max_length=40")
     out = cli("reproduce", experiments / "lora.toml", *options, "--data-dir", data_dir, "--device", "cpu").out

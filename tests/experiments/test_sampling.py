@@ -85,6 +85,14 @@ def test_attackers_are_honest_outside_the_window(start, attack):
         assert torch.equal(sent(start(attack=attack, attack_start=2, attack_end=3), number), clean) != attacks
 
 
+def test_a_late_attacker_knows_what_it_would_have_sent(start):
+    same = {"model_options": {"dropout": 0.0}}  # a clean run draws its own masks
+    honest = start(attack="none", **same)
+    late = start(attack="awp", attack_options={"epsilon": 0}, attack_start=3, **same)
+    for number in (1, 2, 3):
+        torch.testing.assert_close(sent(late, number), sent(honest, number), rtol=0, atol=1e-6)
+
+
 def test_a_round_of_attackers_alone_goes_on(start):
     federation = start(attack="min-max", clients=10, clients_per_round=2, attackers=9)
     rounds = [federation.play_round(number) for number in range(1, 5)]

@@ -65,7 +65,9 @@ class SDBA(Adaptive):
         if self.tensors:
             names = [name for name in shapes if _matches(name, self.tensors)]
         else:
-            matrices = [name for name, shape in shapes.items() if len(shape) > 1]
+            matrices = [
+                name for name, shape in shapes.items() if len(shape) > 1 and name != scene.task.table_name
+            ]
             names = [
                 name for name in matrices[:-1] if not _matches(name, ("head.*", "*embedding*", "*.w[tp]e.*"))
             ]

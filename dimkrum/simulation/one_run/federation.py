@@ -135,6 +135,10 @@ class Federation:
         rows = own_rows if honest_are_trained else list(range(len(slots)))
         if round_.attackers and self.attack.needs_clean_update:
             spares = self._roster.clean_slots([round_.clients[row] for row in round_.attackers])
+            for row, spare in zip(round_.attackers, spares, strict=True):
+                if not self.trainer.step_counts[spare]:  # it was an honest client until now
+                    self.trainer.moments[:, spare] = self.trainer.moments[:, slots[row]]
+                    self.trainer.step_counts[spare] = self.trainer.step_counts[slots[row]]
             clean_slots = dict(enumerate(slots)) | dict(zip(round_.attackers, spares, strict=True))
             train_rows(rows, list(clean_slots.values()), None)
             round_.clean_updates.update({row: self._updates[row].clone() for row in round_.attackers})
