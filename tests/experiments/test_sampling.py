@@ -88,7 +88,7 @@ def test_attackers_are_honest_outside_the_window(start, attack):
 def test_a_late_attacker_knows_what_it_would_have_sent(start):
     same = {"model_options": {"dropout": 0.0}}  # a clean run draws its own masks
     honest = start(attack="none", **same)
-    late = start(attack="awp", attack_options={"epsilon": 0}, attack_start=3, **same)
+    late = start(attack="awp", attack_options={"epsilon": 0}, attack_start=3, rounds=3, **same)
     for number in (1, 2, 3):
         torch.testing.assert_close(sent(late, number), sent(honest, number), rtol=0, atol=1e-6)
 
