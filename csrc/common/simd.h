@@ -188,6 +188,16 @@ DIMKRUM_INLINE uint32_t between_bits(V keys, V low, V high) {
   else return bits_of((keys > low) & (high > keys));
 }
 
+// Lane i is lane Index[i] of `a` and `b` laid end to end.
+template <size_t... Index, class V>
+DIMKRUM_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Index...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Index...});
+#endif
+}
+
 #if defined(__AVX512F__)
 // Lane i is lane index[i], modulo their number, of the floating-point vectors `a` and `b` laid end to end.
 template <class V, class Index>

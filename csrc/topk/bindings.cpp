@@ -2,9 +2,9 @@
 #include "topk/job.h"
 
 DIMKRUM_PASS_BY_NAME(dimkrum::topk::Plan, FIELD(wide), FIELD(d), FIELD(k), FIELD(num_samples), FIELD(stride),
-                     FIELD(num_groups), FIELD(low_rank), FIELD(high_rank), FIELD(capacity));
+                     FIELD(num_groups), FIELD(low_rank), FIELD(high_rank), FIELD(capacity), FIELD(by_outliers));
 DIMKRUM_PASS_BY_NAME(dimkrum::topk::Job, BASE(plan, dimkrum::topk::Plan), FIELD(num_clients), FIELD(split),
-                     FIELD(num_pairs), FIELD(seed), FIELD(sample), FIELD(records), FIELD(candidates));
+                     FIELD(num_pairs), FIELD(seed), FIELD(sample), FIELD(records), FIELD(candidates), FIELD(spreads));
 DIMKRUM_PASS_BY_NAME(dimkrum::topk::Output, FIELD(distances), FIELD(sampled_squares), FIELD(n), FIELD(first_row),
                      FIELD(first_partner), FIELD(any_failed));
 

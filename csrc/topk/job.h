@@ -52,6 +52,7 @@ struct Tile {
 struct Plan {
   bool wide;
   int64_t d, k, num_samples, stride, num_groups, low_rank, high_rank, capacity;
+  bool by_outliers;  // only on the CPU
 };
 
 struct Job : Plan {
@@ -59,6 +60,7 @@ struct Job : Plan {
   int64_t split;  // 0 for all pairs; otherwise the pairs of a client before it with a client from it on
   int64_t num_pairs, seed;
   void *sample, *records, *candidates;  // (clients, samples) values; a Record and `capacity` keys for each pair
+  void* spreads;                        // with by_outliers, a value for each client
 
   DIMKRUM_INLINE bool two_sided() const { return high_rank > 0; }
 
@@ -68,6 +70,8 @@ struct Job : Plan {
   DIMKRUM_INLINE Record<Work>& record(int64_t pair) const { return static_cast<Record<Work>*>(records)[pair]; }
   template <class Work>
   DIMKRUM_INLINE KeyOf<Work>* keys(int64_t pair) const { return static_cast<KeyOf<Work>*>(candidates) + pair * capacity; }
+  template <class Work>
+  DIMKRUM_INLINE Work& spread(int client) const { return static_cast<Work*>(spreads)[client]; }
 
   DIMKRUM_INLINE Pair pair_at(int64_t index) const {
     if (!split) return triangle_pair(index, num_clients);

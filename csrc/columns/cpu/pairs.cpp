@@ -17,12 +17,7 @@ constexpr int64_t kPanelVectors = 16;  // 32 is 1.4x slower for ten rows, which 
 // The sums of neighbouring lanes: those of `a`, then those of `b`.
 template <class V, size_t... Lane>
 DIMKRUM_INLINE V add_neighbours(V a, V b, std::index_sequence<Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, 2 * Lane...) + __builtin_shufflevector(a, b, (2 * Lane + 1)...);
-#else
-  const decltype(a < b) evens = {2 * Lane...};
-  return __builtin_shuffle(a, b, evens) + __builtin_shuffle(a, b, evens + 1);
-#endif
+  return simd::shuffle<(2 * Lane)...>(a, b) + simd::shuffle<(2 * Lane + 1)...>(a, b);
 }
 
 // For as many vectors as there are lanes: lane i is the sum of vector i.

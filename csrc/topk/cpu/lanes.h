@@ -15,6 +15,18 @@ inline int threads_for(int64_t gaps, const Context& context) {
   return min_of(gaps / kGapsPerThread + 1, context.num_threads);
 }
 
+template <class V>
+DIMKRUM_INLINE auto sum_lanes(V vector) {
+  constexpr int kHalf = sizeof vector / sizeof vector[0] / 2;
+  if constexpr (kHalf == 1) {
+    return vector[0] + vector[1];
+  } else {
+    struct Halves { simd::Vec<std::decay_t<decltype(vector[0])>, kHalf> first, second; };
+    const auto halves = bit_cast<Halves>(vector);  // which stay in vector registers
+    return sum_lanes(halves.first + halves.second);
+  }
+}
+
 template <class Work, int StepVectors = 4>
 struct KeyLanes {
   using F = Format<Work>;
@@ -28,18 +40,9 @@ struct KeyLanes {
   DIMKRUM_INLINE static Keys all(int64_t key) { return Keys{} + Key(key); }
   DIMKRUM_INLINE static Keys gaps(simd::Vec<Work> a, simd::Vec<Work> b) { return Keys(a - b) & F::kMagnitude; }
 
-  // The sum of the lanes, in 64 bits. Adding halves of the vector keeps it in vector registers.
-  template <int Lanes = kLanes, class V>
-  DIMKRUM_INLINE static uint64_t total(V vector) {
-    const auto wide = __builtin_convertvector(vector, simd::Vec<uint64_t, Lanes>);
-    if constexpr (Lanes == 2) {
-      return wide[0] + wide[1];
-    } else {
-      struct Halves { simd::Vec<uint64_t, Lanes / 2> first, second; };
-      const auto halves = bit_cast<Halves>(wide);
-      return total<Lanes / 2>(halves.first + halves.second);
-    }
-  }
+  // The sum of the lanes, in 64 bits.
+  template <class V>
+  DIMKRUM_INLINE static uint64_t total(V vector) { return sum_lanes(__builtin_convertvector(vector, simd::Vec<uint64_t, kLanes>)); }
 
   // Calls visit(keys) over an array. Lanes past its end are zero.
   template <class Visit>

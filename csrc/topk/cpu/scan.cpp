@@ -8,6 +8,7 @@
 #include <atomic>
 #include <memory>
 
+#include "topk/cpu/outliers.h"
 #include "topk/cpu/screen.h"
 #include "topk/cpu/tally.h"
 
@@ -233,6 +234,7 @@ void scan_tasks(const Block& block, const Job& job, const Context& context) {
 }  // namespace
 
 void scan(const Block& block, const Job& job, const Context& context) {
+  if (job.by_outliers) return scan_outliers(block, job, context);
   dispatch_work(job, [&](auto work) {
     using Work = decltype(work);
     job.two_sided() ? scan_tasks<Work, true>(block, job, context) : scan_tasks<Work, false>(block, job, context);

@@ -13,6 +13,10 @@
 
 namespace dimkrum::topk {
 
+// What two reaches may add up to: a little less than their limit, to cover their rounding.
+template <class Work, class Values>
+DIMKRUM_INLINE Values room_under(Values limit) { return limit * Work(1 - 0x1p-20); }
+
 template <class Work>
 class Reaches {
   static constexpr Work kLargest = std::numeric_limits<Work>::max();
@@ -22,9 +26,8 @@ class Reaches {
     for (int row = 0; row < num_rows; ++row) std::fill_n(room_[row], num_rows, kLargest);
   }
 
-  // The room is a little less than the limit, to cover the rounding of a reach.
   void set_limit(int a, int b, KeyOf<Work> limit) {
-    if (limit < Format<Work>::kInfinity) room_[a][b] = room_[b][a] = bit_cast<Work>(limit) * Work(1 - 0x1p-20);
+    if (limit < Format<Work>::kInfinity) room_[a][b] = room_[b][a] = room_under<Work>(bit_cast<Work>(limit));
   }
 
   void share_out(Work* reaches) const {

@@ -70,7 +70,10 @@ class QueuedDistances:
             return
         self._kernels, self._context = kernels_for(self._backend), context_of(matrix.device)
         wide = matrix.work_dtype is torch.float64
-        self._plan, size, needed = plan_batches(matrix.n, matrix.total_d, k, wide, matrix.scratch_bytes)
+        may_prune = self._backend == "cpu" and matrix.shards.group is None
+        self._plan, size, needed = plan_batches(
+            matrix.n, matrix.total_d, k, wide, matrix.scratch_bytes, may_prune
+        )
         memory = matrix.workspace.take_scratch(needed, matrix.device, self._context.stream)
         for batch, split, row, partner in (
             ((matrix, 0, 0, 0),) if size == matrix.n else _batches(matrix, size)
@@ -144,7 +147,9 @@ class QueuedDistances:
     def _fall_back(self, distances: np.ndarray | Tensor) -> None:
         """Find each failed pair's K-th largest gap exactly, and scan with a bracket that is closed on it."""
         matrix, self.sampled_squares = self._matrix, None
-        plan = self._plan._replace(num_samples=0, num_groups=0, low_rank=1, high_rank=1, capacity=2)
+        plan = self._plan._replace(
+            num_samples=0, num_groups=0, low_rank=1, high_rank=1, capacity=2, by_outliers=False
+        )
         memory = torch.empty(plan.pair_bytes, dtype=torch.uint8, device=matrix.device)
         job = Job(plan, 2, 1, 0, memory, memory.data_ptr())
         failed = (torch.from_numpy(distances) if isinstance(distances, np.ndarray) else distances) < 0

@@ -30,33 +30,39 @@ class Job:
     """`Job` in csrc/topk/job.h.
 
     It lays out the start of `memory`, which is at `address`, as the sample, then each pair's record, then
-    each pair's candidates.
+    each pair's candidates. With `by_outliers` the candidates lie over the sample, and the spreads come last.
     """
 
     __slots__ = (
-        "_memory", "candidates", "num_clients", "num_pairs", "plan", "records", "sample", "seed", "split"
+        "_memory", "candidates", "num_clients", "num_pairs", "plan", "records", "sample", "seed", "split",
+        "spreads",
     )  # fmt: skip
 
     def __init__(self, plan: Plan, clients: int, split: int, seed: int, memory: Tensor, address: int):
         self.plan, self.num_clients, self.split, self.seed, self._memory = plan, clients, split, seed, memory
-        self.num_pairs = split * (clients - split) if split else clients * (clients - 1) // 2
-        self.sample = address
-        self.records = address + clients * plan.num_samples * plan.key_bytes
-        self.candidates = self.records + self.num_pairs * plan.record_bytes
+        self.num_pairs = pairs = split * (clients - split) if split else clients * (clients - 1) // 2
+        self.sample, self.spreads = address, 0
+        if plan.by_outliers:
+            self.spreads = address + plan.scratch_bytes(clients, pairs) - clients * plan.key_bytes
+            self.candidates, self.records = address, self.spreads - pairs * plan.record_bytes
+        else:
+            self.records = address + clients * plan.num_samples * plan.key_bytes
+            self.candidates = self.records + pairs * plan.record_bytes
 
     def sample_bits(self) -> Tensor:
         """As integers, so that adding another rank's zeros changes nothing."""
-        return self._view(self.sample, self.records, self.plan.key_dtype)
+        return self._view(self.sample, self.num_clients * self.plan.num_samples, self.plan.key_dtype)
 
     def record_words(self) -> Tensor:
-        return self._view(self.records, self.candidates, torch.int64).view(self.num_pairs, -1)
+        words = self.num_pairs * self.plan.record_bytes // 8
+        return self._view(self.records, words, torch.int64).view(self.num_pairs, -1)
 
     def candidate_keys(self) -> Tensor:
-        end = self.sample + self.plan.scratch_bytes(self.num_clients, self.num_pairs)
-        return self._view(self.candidates, end, self.plan.key_dtype).view(self.num_pairs, -1)
+        keys = self.num_pairs * self.plan.capacity
+        return self._view(self.candidates, keys, self.plan.key_dtype).view(self.num_pairs, -1)
 
-    def _view(self, first: int, last: int, dtype: torch.dtype) -> Tensor:
-        return self._memory[first - self.sample : last - self.sample].view(dtype)
+    def _view(self, address: int, count: int, dtype: torch.dtype) -> Tensor:
+        return self._memory[address - self.sample :][: count * dtype.itemsize].view(dtype)
 
 
 def kernels_for(backend: str) -> Any:

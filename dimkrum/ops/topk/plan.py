@@ -22,6 +22,15 @@ MAX_GROUPS = 1024
 MAX_CAPACITY = 2**30  # GPU kernels count candidates in 32 bits
 SAMPLE_MULTIPLE = 64  # a whole number of vectors at every SIMD level
 TILE_MULTIPLE = 8  # GPU tiles are 8 x 8 clients
+MANY_CLIENTS = 20
+OUTLIER_COLUMNS = 1024
+OUTLIER_RHO = 1 / 48
+OUTLIER_SURVIVOR_COST = 0.4
+OUTLIER_TILE = 64
+MOST_SAMPLED_SURVIVORS = 64
+STAGED_KEYS = 80
+KEYS_MULTIPLE = 16
+ROOMY = 2
 
 
 class Plan(NamedTuple):
@@ -36,6 +45,7 @@ class Plan(NamedTuple):
     low_rank: int  # past `num_groups`, the bracket starts at zero
     high_rank: int  # 0 for a bracket that is open above
     capacity: int  # candidates of one pair
+    by_outliers: bool = False  # the CPU's scan for many clients, which prunes candidates that overflow
 
     @property
     def key_bytes(self) -> int:
@@ -54,7 +64,11 @@ class Plan(NamedTuple):
         return self.record_bytes + self.capacity * self.key_bytes
 
     def scratch_bytes(self, clients: int, pairs: int) -> int:
-        return clients * self.num_samples * self.key_bytes + pairs * self.pair_bytes
+        if not self.by_outliers:
+            return clients * self.num_samples * self.key_bytes + pairs * self.pair_bytes
+        # Candidates take the place of the sample, which has a row for the centre. Each client has a spread.
+        shared = max((clients + 1) * self.num_samples, pairs * self.capacity)
+        return (shared + clients) * self.key_bytes + pairs * self.record_bytes
 
 
 def make_plan(d: int, k: int, wide: bool, budget: int) -> Plan:
@@ -88,11 +102,51 @@ class Batching(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def plan_batches(n: int, d: int, k: int, wide: bool, budget: int) -> Batching:
+def plan_batches(n: int, d: int, k: int, wide: bool, budget: int, may_prune: bool = False) -> Batching:
+    """`may_prune` says that the CPU's kernels scan all columns, so that no counts are merged afterwards."""
+    if may_prune and (batching := _by_outliers(n, d, k, wide, budget)):
+        return batching
     plan = make_plan(d, k, wide, budget)
-    size = clients_per_batch(plan, n, budget)
-    clients, pairs = (n, n * (n - 1) // 2) if size == n else (2 * size, size**2)
-    return Batching(plan, size, plan.scratch_bytes(clients, pairs))
+    return _in_batches(plan, n, clients_per_batch(plan, n, budget))
+
+
+def _in_batches(plan: Plan, n: int, size: int) -> Batching:
+    return Batching(plan, size, plan.scratch_bytes(*_largest_batch(n, size)))
+
+
+def _largest_batch(n: int, size: int) -> tuple[int, int]:
+    """Its clients and pairs."""
+    if size == n:
+        return n, math.comb(n, 2)
+    partners = min(size, n - size)
+    return size + partners, max(size * partners, math.comb(size, 2))
+
+
+def _by_outliers(n: int, d: int, k: int, wide: bool, budget: int) -> Batching | None:
+    """The fewest batches in which each pair has room for a little over K, or None if that scan would lose."""
+    if n < MANY_CLIENTS or d < OUTLIER_COLUMNS or k / d > OUTLIER_RHO:
+        return None
+    # Many pairs share each random read, so a larger sample pays.
+    survivor_cost = OUTLIER_SURVIVOR_COST * min(n, 4 * OUTLIER_TILE)
+    wanted = min((survivor_cost * d) ** (2 / 3) * (k / d) ** (1 / 3), d / 4, MOST_SAMPLED_SURVIVORS * d / k)
+    plan = _bracketed(d, k, wide, math.ceil(d / wanted), two_sided=False)._replace(by_outliers=True)
+    if not plan.low_rank <= plan.num_groups <= MAX_GROUPS:
+        return None
+    least = plan._replace(capacity=_round_up(k + k // 8 + STAGED_KEYS, KEYS_MULTIPLE))
+    sizes = (n, *(size for size in range(n - 1, MANY_CLIENTS // 2, -1) if size % _size_multiple(size) == 0))
+    size = next((size for size in sizes if _in_batches(least, n, size).scratch_bytes <= budget), None)
+    if size is None:
+        return None
+    if size < n:  # as many groups, but even ones
+        size = min(_round_up(math.ceil(n / math.ceil(n / size)), _size_multiple(size)), size)
+    clients, pairs = _largest_batch(n, size)
+    room = ((budget - pairs * plan.record_bytes) // plan.key_bytes - clients) // pairs
+    capacity = min(room, ROOMY * least.capacity) // KEYS_MULTIPLE * KEYS_MULTIPLE
+    return _in_batches(plan._replace(capacity=capacity), n, size)
+
+
+def _size_multiple(size: int) -> int:
+    return OUTLIER_TILE if size > OUTLIER_TILE else TILE_MULTIPLE
 
 
 def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan:
