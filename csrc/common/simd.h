@@ -144,6 +144,15 @@ DIMKRUM_INLINE void add_where(Mask mask, V& total, Amount amount) {
   else total += V(mask) & amount;
 }
 
+// The position of the lowest set bit. With none set, it is 63 or 64.
+DIMKRUM_INLINE size_t lowest_bit(uint64_t bits) {
+#if defined(__BMI__)
+  return _tzcnt_u64(bits);
+#else
+  return __builtin_ctzll(bits | uint64_t{1} << 63);
+#endif
+}
+
 // Bit i is set where lane i of the comparison `mask` holds. Slow with kHasMasks.
 template <class Mask>
 DIMKRUM_INLINE uint32_t bits_of(Mask mask) {

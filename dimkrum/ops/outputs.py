@@ -58,21 +58,23 @@ class Workspace:
             return torch.empty(*shape, dtype=dtype, device=device)
         memory = _take(self.spare_result)
         if memory is None or len(memory) != size:
-            padded = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages, and torch does not
-            memory = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
+            memory = _in_huge_pages(size)
         lease = memory.view(_Lease)
         lease.owner = weakref.ref(self) if size <= MOST_SPARE_BYTES else None
         flat = torch.frombuffer(lease, dtype=dtype)
         return flat if len(shape) == 1 else flat.view(shape)
 
-    def take_scratch(self, size: int, device: torch.device, stream: int) -> Memory:
-        """On the host it has small pages, since part of a scratch is never touched."""
+    def take_scratch(self, size: int, device: torch.device, stream: int, filled: bool = False) -> Memory:
+        """On the host it has small pages, since part of it is never touched, unless it will be `filled`."""
         memory = _take(self.spare_scratch)
         if memory is not None and memory[2:] == (size, device, stream):
             return memory
         del memory  # before its successor is allocated
         with torch.inference_mode(False):  # or it would be read-only in a later call outside that mode
-            tensor = torch.empty(size, dtype=torch.uint8, device=device)
+            if filled and device.index is None:
+                tensor = torch.from_numpy(_in_huge_pages(size))
+            else:
+                tensor = torch.empty(size, dtype=torch.uint8, device=device)
         return Memory(tensor, tensor.data_ptr(), size, device, stream)
 
     def keep_scratch(self, memory: Memory, most_bytes: int) -> None:
@@ -99,6 +101,11 @@ def release_spare() -> None:
         for workspace in _workspaces:
             workspace.spare_result.clear()
             workspace.spare_scratch.clear()
+
+
+def _in_huge_pages(size: int) -> np.ndarray:
+    padded = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages, and torch does not
+    return padded[-padded.ctypes.data % _ALIGNMENT :][:size]
 
 
 def _take(spare: deque[Any]) -> Any:

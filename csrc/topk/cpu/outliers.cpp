@@ -15,9 +15,7 @@
 #include <memory>
 #include <vector>
 
-#include "topk/cpu/bit_queue.h"
-#include "topk/cpu/pruning.h"
-#include "topk/cpu/reaches.h"
+#include "topk/cpu/survivors.h"
 #include "topk/cpu/transpose.h"
 
 namespace dimkrum::topk {
@@ -25,35 +23,24 @@ namespace {
 
 using simd::kLineBytes;
 
-#ifndef STEP
-#define STEP 64
-#endif
-#ifndef STRETCH
-#define STRETCH 1024
-#endif
-#ifndef STAGED
-#define STAGED 64
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-constexpr int64_t kRangeColumns = 1 << 15;
-constexpr unsigned kStep = STEP, kStretchBytes = STRETCH;
+constexpr int64_t kRangeColumns = 1 << 15;  // after which reaches catch up with the limits
+constexpr unsigned kStep = 64, kStretchBytes = 1024;
 
-// Fetches the rows' next stretch a line at a time, between pieces of arithmetic. Each step takes the whole stretch
+// Fetches the rows' next stretch in small turns, between pieces of arithmetic. Each step takes the whole stretch
 // of a few rows, since memory is slow to serve a little of each of a hundred.
 struct Prefetcher {
-  static constexpr unsigned kLines = kStretchBytes / kLineBytes;
+  static constexpr unsigned kTurnBytes = 256, kTurnsPerRow = kStretchBytes / kTurnBytes;
   const uintptr_t* stretches;
-  unsigned line, last_line;
+  unsigned turn, last_turn;
 
-  DIMKRUM_INLINE void fetch_one() {
-    if (line == last_line) return;
-    __builtin_prefetch(reinterpret_cast<const void*>(stretches[line / kLines] + line % kLines * kLineBytes), 0, HINT);
-    ++line;
+  DIMKRUM_INLINE void take_turn() {
+    if (turn == last_turn) return;
+    const uintptr_t start = stretches[turn / kTurnsPerRow] + turn % kTurnsPerRow * kTurnBytes;
+    for (unsigned byte = 0; byte < kTurnBytes; byte += kLineBytes) __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 2);
+    ++turn;
   }
-  DIMKRUM_INLINE void fetch_rest() {
-    while (line != last_line) fetch_one();
+  DIMKRUM_INLINE void finish() {
+    while (turn != last_turn) take_turn();
   }
 };
 
@@ -63,25 +50,18 @@ class OutlierScan : KeyLanes<Work> {
   using typename L::F, typename L::Key, typename L::Keys;
   using L::kLanes;
   using Values = simd::Vec<Work>;
-  using Candidates = PrunedCandidates<Work>;
-  using Queue = BitQueue<2 * kSide * kSide>;
 
   static constexpr unsigned kStepVectors = kStep / kLanes, kHeld = min_of(kStepVectors, 8u);
-  static constexpr unsigned kStaged = STAGED * sizeof(float) / sizeof(Key);
   static constexpr unsigned kUnit = max_of(kLanes, 8);  // of the clients in a column
   static constexpr Work kCloseShare = 0.4;  // of the sum of two spreads, under which a pair's limit makes it close
-  static constexpr unsigned kPairsPerOutlier = 4;  // whose direct comparison over a step costs as much
+  static constexpr float kPairsPerOutlier = 2.5;  // whose direct comparison over a step costs as much
 
  public:
   void begin(const Job& job, Tile tile) {
-    job_ = &job, tile_ = tile, places_ = Places(tile);
-    places_.for_each([&](unsigned place) { spreads_[place] = job.spread<Work>(client_of(place)); });
-    num_pairs_ = 0;
-    places_.for_each_pair([&](unsigned a, unsigned b) {
-      const unsigned pair = pair_number(a, b);
-      limits_[pair] = Candidates(job, index_of(a, b)).limit(), num_staged_[pair] = 0;
-      all_pairs_[num_pairs_++] = a * kPlaces + b;
-    });
+    places_ = Places::of(tile), num_pairs_ = 0;
+    places_.for_each([&](unsigned place) { spreads_[place] = job.spread<Work>(places_.client(place)); });
+    places_.for_each_pair([&](unsigned a, unsigned b) { all_pairs_[num_pairs_++] = {uint8_t(a), uint8_t(b)}; });
+    survivors_.begin(job, places_);
   }
 
   template <class Stored>
@@ -91,14 +71,14 @@ class OutlierScan : KeyLanes<Work> {
       constexpr unsigned kStepsPerStretch = kStretchBytes / (kStep * sizeof(Stored));
       const Stored* rows[kPlaces];
       uintptr_t stretches[kPlaces];
-      for (unsigned i = 0; i < num_live_; ++i) rows[i] = block.values<Stored>(segment, client_of(live_[i])) + offset;
+      for (unsigned i = 0; i < num_live_; ++i) rows[i] = block.values<Stored>(segment, places_.client(live_[i])) + offset;
       for (int64_t at = 0; at < count; at += kStep) {
-        const unsigned turn = at / kStep % kStepsPerStretch, num_lines = num_live_ * Prefetcher::kLines;
-        if (turn == 0)
+        const unsigned step = at / kStep % kStepsPerStretch, num_turns = num_live_ * Prefetcher::kTurnsPerRow;
+        if (step == 0)
           for (unsigned i = 0; i < num_live_; ++i) stretches[i] = uintptr_t(rows[i] + at) + kStretchBytes + kLineBytes - 1;
-        prefetcher_ = {stretches, turn * num_lines / kStepsPerStretch, (turn + 1) * num_lines / kStepsPerStretch};
+        prefetcher_ = {stretches, step * num_turns / kStepsPerStretch, (step + 1) * num_turns / kStepsPerStretch};
         if (at + kStep <= count)
-          load([&](unsigned i, unsigned column) DIMKRUM_INLINE_LAMBDA { return simd::load<Work>(rows[i] + at + column); });
+          load([&rows, at](unsigned i, unsigned column) DIMKRUM_INLINE_LAMBDA { return simd::load<Work>(rows[i] + at + column); });
         else  // zeros fill the step, and their gaps pass no limit
           load([&, rest = count - at](unsigned i, unsigned column) {
             return column < rest ? simd::load_first<Work>(rows[i] + at + column, rest - column) : Values{};
@@ -108,15 +88,10 @@ class OutlierScan : KeyLanes<Work> {
     });
   }
 
-  void end() {
-    places_.for_each_pair([&](unsigned a, unsigned b) {
-      if (num_staged_[pair_number(a, b)]) publish(a, b);
-    });
-  }
+  void end() { survivors_.end(); }
 
  private:
-  int client_of(unsigned place) const { return (place < kSide ? tile_.first_row : tile_.first_partner) + place % kSide; }
-  int64_t index_of(unsigned a, unsigned b) const { return job_->pair_index(client_of(min_of(a, b)), client_of(max_of(a, b))); }
+  struct PlacePair { uint8_t a, b; };
 
   // Limits only rise, so what is decided here holds for the range.
   void plan_range() {
@@ -124,10 +99,10 @@ class OutlierScan : KeyLanes<Work> {
     num_close_ = 0;
     std::fill_n(&reaches_.limits[0][0], kPlaces * kSide, F::kMagnitude);
     places_.for_each_pair([&](unsigned a, unsigned b) {
-      const Key limit = limits_[pair_number(a, b)];
+      const Key limit = survivors_.limits[pair_number(a, b)];
       if (limit == F::kMagnitude) return;
       is_live[a] = is_live[b] = true;
-      if (bit_cast<Work>(limit) < kCloseShare * spreads_[a] + kCloseShare * spreads_[b]) close_pairs_[num_close_++] = a * kPlaces + b;
+      if (bit_cast<Work>(limit) < kCloseShare * spreads_[a] + kCloseShare * spreads_[b]) close_pairs_[num_close_++] = {uint8_t(a), uint8_t(b)};
       else reaches_.limits[a][b % kSide] = reaches_.limits[b][a] = limit;
     });
     reaches_.share_out(places_, spreads_);
@@ -162,143 +137,160 @@ class OutlierScan : KeyLanes<Work> {
       for (unsigned i = 0, num_live = num_live_; i < num_live; ++i) {
         Values* to = reinterpret_cast<Values*>(rows_[live_[i]] + first);
         const Work weight = weights_[i];
-        Values values[kHeld];
-        unrolled<kHeld>([&](int v) DIMKRUM_INLINE_LAMBDA { values[v] = read(i, first + v * kLanes); });
-        unrolled<kHeld>([&](int v) DIMKRUM_INLINE_LAMBDA { to[v] = values[v], centre[v] += weight * values[v]; });
+        unrolled<kHeld>([&](int v) DIMKRUM_INLINE_LAMBDA { centre[v] += weight * (to[v] = read(i, first + v * kLanes)); });
       }
       unrolled<kHeld>([&](int v) DIMKRUM_INLINE_LAMBDA { reinterpret_cast<Values*>(centre_ + first)[v] = centre[v]; });
     }
   }
 
   void take_step() {
-    static constexpr auto kLists = list_functions(std::make_index_sequence<kSide / kUnit>());
-    static constexpr auto kCompares = compare_functions(std::make_index_sequence<kSide / kUnit>());
-    const auto width = [&](unsigned side) { return (places_.count[side] - 1) / kUnit; };
     unsigned num_outliers = 0;
-    for (unsigned side = 0; side < places_.num_sides; ++side) num_outliers += (this->*kLists[width(side)])(side);
-    if (num_outliers * 64 / kStep + num_close_ > num_pairs_ / 2) {
+    for (unsigned side = 0; side < places_.num_sides; ++side)
+      with_vectors(side, [&](auto vectors) { num_outliers += mark_outliers<vectors()>(side); });
+    if (kPairsPerOutlier * num_outliers + num_close_ > num_pairs_) {
       compare_directly(all_pairs_, num_pairs_);
     } else {
-      for (unsigned side = 0; side < places_.num_sides; ++side) (this->*kCompares[width(places_.other_side(side))])(side);
+      for (unsigned side = 0; side < places_.num_sides; ++side) {
+        const unsigned count = list_outliers(side);
+        with_vectors(places_.other_side(side), [&](auto vectors) { compare_outliers<vectors()>(side, count); });
+        log_survivors(side, count);
+      }
       if (num_close_) compare_directly(close_pairs_, num_close_);
     }
-    prefetcher_.fetch_rest();
+    prefetcher_.finish();
   }
 
-  template <size_t... Index>
-  static constexpr auto list_functions(std::index_sequence<Index...>) {
-    return std::array{&OutlierScan::list_outliers<(Index + 1) * kUnit / kLanes>...};
-  }
-  template <size_t... Index>
-  static constexpr auto compare_functions(std::index_sequence<Index...>) {
-    return std::array{&OutlierScan::compare_outliers<(Index + 1) * kUnit / kLanes>...};
+  // Calls visit(the number of vectors in a column of that side), as a constant.
+  template <unsigned kClients = kUnit, class Visit>
+  DIMKRUM_INLINE void with_vectors(unsigned side, Visit visit) {
+    if constexpr (kClients < kSide)
+      if (places_.count[side] > kClients) return with_vectors<kClients + kUnit>(side, visit);
+    visit(std::integral_constant<int, kClients / kLanes>());
   }
 
-  // A centre that is not finite makes outliers of its whole column, since NaN has the highest keys.
+  // Transposes a side, and returns the number of its outliers. A centre that is not finite makes outliers of its
+  // whole column, since NaN has the highest keys.
   template <int kVectors>
-  unsigned list_outliers(unsigned side) {
+  __attribute__((noinline)) unsigned mark_outliers(unsigned side) {
     constexpr int kColumns = Transpose<Work>::kColumns;
-    const Keys* reaches = reinterpret_cast<const Keys*>(reaches_.reaches + side * kSide);
+    const Work *reaches = reaches_.reaches + side * kSide, *rows = &rows_[0][0] + side * kSide * kStep;
+    Values* to = reinterpret_cast<Values*>(columns_[side]);
+    uint64_t* marks = marks_[side];
     Prefetcher prefetcher = prefetcher_;
     unsigned count = 0;
-    for (unsigned first = 0; first < kStep; first += kColumns) {
+    for (size_t first = 0; first < kStep; first += kColumns, to += kColumns * kSide / kLanes) {
       uint64_t bits[kColumns] = {};
       Values centres[kColumns];
       unrolled<kColumns>([&](int c) DIMKRUM_INLINE_LAMBDA { centres[c] = centre_[first + c] - Values{}; });
       unrolled<kVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
         Values columns[kColumns];
-        Transpose<Work>::load(rows_[side * kSide + v * kLanes] + first, kStep, columns);
-        const Keys reach = reaches[v];
+        Transpose<Work>::load(rows + v * kLanes * kStep + first, kStep, columns);
+        const Keys reach = simd::load_bytes<Keys>(reaches + v * kLanes);
         unrolled<kColumns>([&](int c) DIMKRUM_INLINE_LAMBDA {
-          columns_[(first + c) * kVectors + v + side * kSideVectors] = columns[c];
+          to[c * kSide / kLanes + v] = columns[c];
           bits[c] |= uint64_t(simd::greater_bits(L::gaps(columns[c], centres[c]), reach)) << v * kLanes;
         });
-        prefetcher.fetch_one();
+        if (v * kLanes % 32 == 0) prefetcher.take_turn();
       });
-      unrolled<kColumns>([&](int c) DIMKRUM_INLINE_LAMBDA {
-        outliers_[side][first + c] = bits[c], count += __builtin_popcountll(bits[c]);
-      });
+      unrolled<kColumns>([&](int c) DIMKRUM_INLINE_LAMBDA { count += __builtin_popcountll(marks[first + c] = bits[c]); });
     }
     prefetcher_ = prefetcher;
     return count;
   }
 
+  // Names each outlier by its index in the side's columns.
+  __attribute__((noinline)) unsigned list_outliers(unsigned side) {
+    size_t count = 0;
+    for (unsigned column = 0; column < kStep; ++column)
+      count = for_each_bit(marks_[side][column], count, [&](size_t at, size_t member) DIMKRUM_INLINE_LAMBDA {
+        outliers_[at] = column * kSide + member;
+      });
+    return count;
+  }
+
+  // Calls write(at, position) for each set bit, with `at` counting up, and returns its next value. It runs past
+  // the last bit to a multiple of kAtOnce, since a loop of the true length would mispredict once a word.
+  template <class Write>
+  DIMKRUM_INLINE static size_t for_each_bit(uint64_t bits, size_t at, Write write) {
+    constexpr int kAtOnce = 4;
+    const size_t end = at + __builtin_popcountll(bits);
+    do {
+      unrolled<kAtOnce>([&](int i) DIMKRUM_INLINE_LAMBDA { write(at + i, simd::lowest_bit(bits)), bits &= bits - 1; });
+    } while ((at += kAtOnce) < end);
+    return end;
+  }
+
   template <int kVectors>
-  void compare_outliers(unsigned side) {
-    const unsigned other = places_.other_side(side), first_place = side * kSide;
-    Prefetcher prefetcher = prefetcher_;
-    Queue outliers(outlier_room_), survivors(survivor_room_);
-    for (unsigned column = 0; column < kStep; ++column) outliers.push(outliers_[side][column], column);
+  __attribute__((noinline)) void compare_outliers(unsigned side, unsigned count) {
+    const unsigned other = places_.other_side(side);
+    const Work *own_columns = columns_[side], *partner_columns = columns_[other];
+    const auto* limits = reaches_.limits + side * kSide;
+    const uint64_t* marks = marks_[other];
     // Of two outliers, the one at the earlier place takes their gap.
-    const uint64_t if_same = other == side ? ~uint64_t{0} : 0, if_earlier = other < side ? ~uint64_t{0} : 0;
-    const Values* columns = columns_ + other * kSideVectors;
-    outliers.drain([&](unsigned column, unsigned member) DIMKRUM_INLINE_LAMBDA {
-      const unsigned place = first_place + member;
-      const Values own = rows_[place][column] - Values{};
-      const Values* partners = columns + column * kVectors;
-      const Keys* limits = reinterpret_cast<const Keys*>(reaches_.limits[place]);
+    const uint64_t earlier_side = other < side ? ~uint64_t{0} : 0, same_side = other == side ? ~uint64_t{0} : 0;
+    Prefetcher prefetcher = prefetcher_;
+    for (size_t i = 0; i < count; ++i) {
+      const size_t index = outliers_[i], member = index % kSide;
+      const Values own = own_columns[index] - Values{};
+      const Values* partners = reinterpret_cast<const Values*>(partner_columns + index - member);
+      const Keys* limit = reinterpret_cast<const Keys*>(limits[member]);
       uint64_t bits = 0;
       unrolled<kVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
-        bits |= uint64_t(simd::greater_bits(L::gaps(own, partners[v]), limits[v])) << v * kLanes;
+        bits |= uint64_t(simd::greater_bits(L::gaps(own, partners[v]), limit[v])) << v * kLanes;
       });
-      const uint64_t earlier = (if_same & ((uint64_t{1} << member) - 1)) | if_earlier;
-      survivors.push(bits & ~(outliers_[other][column] & earlier), place * kStep + column);
-      prefetcher.fetch_one();
-    });
-    survivors.drain([&, first_partner = other * kSide](unsigned tag, unsigned member) DIMKRUM_INLINE_LAMBDA {
-      stage(tag / kStep, first_partner + member, tag % kStep);
-      prefetcher.fetch_one();
-    });
-    prefetcher_ = prefetcher;
-  }
-
-  __attribute__((noinline)) void compare_directly(const uint16_t* pairs, unsigned count) {
-    Prefetcher prefetcher = prefetcher_;
-    Queue survivors(survivor_room_);
-    for (unsigned i = 0; i < count; ++i) {
-      const unsigned a = pairs[i] / kPlaces, b = pairs[i] % kPlaces;
-      const Keys limit = L::all(limits_[a * kSide + b % kSide]);
-      uint64_t bits = 0;
-      unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
-        const Keys gaps = L::gaps(simd::load<Work>(rows_[a] + v * kLanes), simd::load<Work>(rows_[b] + v * kLanes));
-        bits |= uint64_t(simd::greater_bits(gaps, limit)) << v * kLanes;
-      });
-      survivors.push(bits, pairs[i]);
-      prefetcher.fetch_one();
+      const uint64_t earlier = earlier_side | (same_side & ((uint64_t{1} << member) - 1));
+      passed_[i] = bits & ~(marks[index / kSide] & earlier);
+      if (i % 2 == 0) prefetcher.take_turn();
     }
     prefetcher_ = prefetcher;
-    survivors.drain([&](unsigned tag, unsigned column) DIMKRUM_INLINE_LAMBDA { stage(tag / kPlaces, tag % kPlaces, column); });
   }
 
-  DIMKRUM_INLINE void stage(unsigned a, unsigned b, unsigned column) {
-    const unsigned pair = pair_number(a, b), count = num_staged_[pair];
-    staged_[pair][count] = gap_key(rows_[a][column], rows_[b][column]);
-    num_staged_[pair] = count + 1;
-    if (__builtin_expect(count + 1 == kStaged, 0)) publish(a, b);
+  __attribute__((noinline)) void log_survivors(unsigned side, unsigned count) {
+    const Work *own_columns = columns_[side], *partner_columns = columns_[places_.other_side(side)];
+    for (size_t i = 0; i < count; ++i) {
+      const size_t index = outliers_[i], place = side * kSide + index % kSide, size = survivors_.size(place);
+      const Work own = own_columns[index], *partners = partner_columns + index - index % kSide;
+      auto& log = survivors_.logs[place];
+      __builtin_prefetch(log.differences + size + kLineBytes / sizeof(Work), 1);
+      survivors_.grow_to(place, for_each_bit(passed_[i], size, [&](size_t at, size_t partner) DIMKRUM_INLINE_LAMBDA {
+        log.differences[at] = own - partners[partner], log.partners[at] = partner;
+      }));
+    }
   }
 
-  __attribute__((noinline)) void publish(unsigned a, unsigned b) {
-    const unsigned pair = pair_number(a, b), count = std::exchange(num_staged_[pair], 0);
-    std::fill(staged_[pair] + count, staged_[pair] + ceil_div<unsigned>(count, kLanes) * kLanes, 0);
-    Candidates candidates(*job_, index_of(a, b));
-    candidates.add(staged_[pair], count);
-    limits_[pair] = candidates.limit();
+  __attribute__((noinline)) void compare_directly(const PlacePair* pairs, unsigned count) {
+    Prefetcher prefetcher = prefetcher_;
+    for (unsigned i = 0; i < count; ++i) {
+      const size_t a = pairs[i].a, b = pairs[i].b;
+      const Keys limit = L::all(survivors_.limits[a * kSide + b % kSide]);
+      auto& log = survivors_.logs[a];
+      size_t size = survivors_.size(a);
+      memset(log.partners + size, b % kSide, kStep);
+      for (unsigned first = 0; first < kStep; first += L::kStep) {
+        Keys gaps[L::kStepVectors];
+        unrolled<L::kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
+          gaps[v] = L::gaps(simd::load<Work>(rows_[a] + first + v * kLanes), simd::load<Work>(rows_[b] + first + v * kLanes));
+        });
+        L::offer_survivors(gaps, limit, [&](Keys keys) DIMKRUM_INLINE_LAMBDA {
+          size += simd::compress(log.differences + size, Values(keys), simd::greater_bits(keys, limit));
+        });
+      }
+      survivors_.grow_to(a, size);
+      if (i % 4 == 0) prefetcher.take_turn();
+    }
+    prefetcher_ = prefetcher;
   }
 
-  static constexpr unsigned kSideVectors = kStep * kSide / kLanes;
   alignas(kLineBytes) Work rows_[kPlaces][kStep];
+  alignas(kLineBytes) Work columns_[2][(kStep + 1) * kSide] = {};  // `for_each_bit` reads past the last
   alignas(kLineBytes) Work centre_[kStep];
-  Values columns_[2 * kSideVectors];
-  uint64_t outliers_[2][kStep];
+  uint64_t marks_[2][kStep], passed_[kStep * kSide];
+  uint32_t outliers_[(kStep + 1) * kSide];
   CentreReaches<Work> reaches_;
   Work spreads_[kPlaces], weights_[kPlaces];
-  uint16_t live_[kPlaces], num_staged_[kSide * kSide];
-  uint16_t all_pairs_[kSide * kSide], close_pairs_[kSide * kSide];
-  Key limits_[kSide * kSide];
-  typename Queue::Entry outlier_room_[2 * kSide * kSide], survivor_room_[2 * kSide * kSide];
-  alignas(kLineBytes) Key staged_[kSide * kSide][kStaged];
-  const Job* job_;
-  Tile tile_;
+  unsigned live_[kPlaces];
+  PlacePair all_pairs_[kSide * kSide], close_pairs_[kSide * kSide];
+  Survivors<Work> survivors_;
   Places places_;
   Prefetcher prefetcher_;
   unsigned num_live_, num_pairs_, num_close_;

@@ -18,8 +18,16 @@ class PrunedCandidates : KeyLanes<Work> {
   static constexpr int64_t kHeld = -1;  // in place of the record's count
 
  public:
-  // The plan leaves room for this many keys beside K, and for a vector beyond them.
-  static constexpr int kMostAdded = 64;
+  static void prefetch_record(const Job& job, int64_t pair) {
+    const Record<Work>& record = job.record<Work>(pair);
+    __builtin_prefetch(&record.low, 1), __builtin_prefetch(&record.nonfinite, 1);
+  }
+
+  static void prefetch_room(const Job& job, int64_t pair) {
+    const int64_t count = __atomic_load_n(&job.record<Work>(pair).between, __ATOMIC_RELAXED);
+    const uintptr_t end = uintptr_t(job.keys<Work>(pair)) + count * sizeof(Key);
+    for (int line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(end + line * simd::kLineBytes), 1);
+  }
 
   PrunedCandidates(const Job& job, int64_t pair) : job_(job), record_(job.record<Work>(pair)), keys_(job.keys<Work>(pair)) {
     while ((count_ = __atomic_exchange_n(&record_.between, kHeld, __ATOMIC_ACQUIRE)) == kHeld) std::this_thread::yield();
@@ -30,28 +38,28 @@ class PrunedCandidates : KeyLanes<Work> {
   // Only keys above it need to be added. K ties prove all that ties can.
   Key limit() const { return record_.nonfinite ? F::kMagnitude : record_.low - (record_.low > 0 && record_.at_low < job_.k); }
 
-  // `added` has zeros up to a whole vector.
-  void add(const Key* added, int count) {
-    if (count_ + count + kLanes > job_.capacity) prune();
-    const Keys low = L::all(record_.low);
-    Keys most{};
-    int64_t total = count_, ties = 0;
+  // `differences` has zeros up to a whole vector.
+  void add(const Work* differences, int count) {
+    Keys most{}, ties{}, low = L::all(record_.low);
+    Key *end = keys_ + count_, *const last_start = keys_ + job_.capacity - kLanes;
     for (int at = 0; at < count; at += kLanes) {
-      const Keys gaps = simd::load_bytes<Keys>(added + at);
-      const uint32_t above = simd::greater_bits(gaps, low);
-      most = max_of(most, gaps), ties += __builtin_popcount(simd::greater_bits(gaps, low - 1) & ~above);
-      total += simd::compress(keys_ + total, gaps, above);
+      if (end > last_start) end = prune(end - keys_), low = L::all(record_.low);
+      const Keys gaps = L::gaps(simd::load<Work>(differences + at), simd::Vec<Work>{});
+      most = max_of(most, gaps), simd::add_where(gaps == low, ties, 1);
+      end += simd::compress(end, gaps, simd::greater_bits(gaps, low));
     }
-    count_ = total, record_.at_low += ties;  // the padding counts only where `low` is zero, and ties prove nothing
+    // The zeros count only where `low` is zero, and ties with an earlier `low` once at_low has reached K.
+    count_ = end - keys_, record_.at_low += sum_lanes(ties);
     if (simd::greater_bits(most, L::all(F::kInfinity - 1))) record_.nonfinite = 1;
   }
 
  private:
-  __attribute__((noinline)) void prune() {
-    const Key kth = kth_largest<Work>(keys_, count_, job_.k, record_.low, largest_key<Work>(keys_, count_));
-    Key* kept = keys_;
-    L::for_each(keys_, count_, [&](Keys gaps) { kept += simd::compress(kept, gaps, simd::greater_bits(gaps, L::all(kth))); });
-    count_ = kept - keys_, record_.low = kth, record_.at_low = job_.k;
+  __attribute__((noinline)) Key* prune(int64_t count) {
+    const Key kth = kth_largest<Work>(keys_, count, job_.k, record_.low, largest_key<Work>(keys_, count));
+    Key* end = keys_;
+    L::for_each(keys_, count, [&](Keys gaps) { end += simd::compress(end, gaps, simd::greater_bits(gaps, L::all(kth))); });
+    record_.low = kth, record_.at_low = job_.k;
+    return end;
   }
 
   const Job& job_;

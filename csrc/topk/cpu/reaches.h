@@ -17,11 +17,17 @@ constexpr unsigned kSide = 64, kPlaces = 2 * kSide;
 DIMKRUM_INLINE unsigned pair_number(unsigned a, unsigned b) { return min_of(a, b) * kSide + max_of(a, b) % kSide; }
 
 struct Places {
-  unsigned num_sides, count[2];
+  unsigned num_sides, first_client[2], count[2];
 
-  Places() = default;
-  explicit Places(Tile tile) : num_sides(2 - tile.diagonal()), count{unsigned(tile.num_rows), unsigned(tile.num_partners)} {}
+  static Places of(Tile tile) {
+    return {tile.diagonal() ? 1u : 2u, {unsigned(tile.first_row), unsigned(tile.first_partner)},
+            {unsigned(tile.num_rows), unsigned(tile.num_partners)}};
+  }
 
+  int client(unsigned place) const { return first_client[place / kSide] + place % kSide; }
+  int64_t pair_index(const Job& job, unsigned a, unsigned b) const {
+    return job.pair_index(client(min_of(a, b)), client(max_of(a, b)));
+  }
   unsigned other_side(unsigned side) const { return num_sides - 1 - side; }
 
   template <class Visit>
@@ -57,13 +63,13 @@ class CentreReaches : KeyLanes<Work> {
     places.for_each([&](unsigned place) { reaches[place] = spreads[place] / 2; });
     // Reaches grow together, each until it meets its tightest pair, so that clients of any scales get even shares.
     for (int round = 0; round < kRounds; ++round) {
-      Work grown[kPlaces];
+      Work grown[kPlaces] = {};
       places.for_each([&](unsigned place) {
         const Work own = reaches[place];
         const auto share = [own](Values room, Values others) { return room * (own / (own + others)); };
         grown[place] = own > 0 ? least_over_partners(places, place, share) : 0;
       });
-      places.for_each([&](unsigned place) { reaches[place] = grown[place]; });
+      std::copy_n(grown, kPlaces, reaches);
     }
     // This alone proves the bound, whatever came before.
     places.for_each([&](unsigned place) {

@@ -95,8 +95,7 @@ class ColumnPicker : KeyLanes<Work> {
   DIMKRUM_INLINE void copy(int num_rows, Place place) const {
     typename L::Key order[L::kStep + kLanes];
 #if defined(__AVX512F__)
-    typename L::Keys lanes;
-    unrolled<kLanes>([&](int lane) DIMKRUM_INLINE_LAMBDA { lanes[lane] = lane; });
+    const auto lanes = L::counting();
     int done = 0;
     unrolled<L::kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
       done += simd::compress(order + done, lanes + v * kLanes, columns_ >> v * kLanes & ((1u << kLanes) - 1));
