@@ -46,16 +46,6 @@ struct KeyLanes {
     return lanes;
   }
 
-  // Calls offer(keys) on vectors that hold, once each, all of a step's gaps above `limit`.
-  // Where those are rare, a lane seldom has two, and its largest gap stands for all four.
-  template <class Offer>
-  DIMKRUM_INLINE static void offer_survivors(const Keys (&gaps)[4], Keys limit, Offer offer) {
-    const Keys first = max_of(gaps[0], gaps[1]), second = max_of(gaps[2], gaps[3]);
-    const Keys runner_up = max_of(min_of(first, second), max_of(min_of(gaps[0], gaps[1]), min_of(gaps[2], gaps[3])));
-    if (simd::greater_bits(runner_up, limit)) unrolled<4>([&](int v) DIMKRUM_INLINE_LAMBDA { offer(gaps[v]); });
-    else offer(max_of(first, second));
-  }
-
   // The sum of the lanes, in 64 bits.
   template <class V>
   DIMKRUM_INLINE static uint64_t total(V vector) { return sum_lanes(__builtin_convertvector(vector, simd::Vec<uint64_t, kLanes>)); }

@@ -26,21 +26,20 @@ using simd::kLineBytes;
 constexpr int64_t kRangeColumns = 1 << 15;  // after which reaches catch up with the limits
 constexpr unsigned kStep = 64, kStretchBytes = 1024;
 
-// Fetches the rows' next stretch in small turns, between pieces of arithmetic. Each step takes the whole stretch
-// of a few rows, since memory is slow to serve a little of each of a hundred.
+// Fetches the rows' next stretch a line at a time, between pieces of arithmetic: bursts of four lines were a tenth
+// slower. Each step takes the whole stretch of a few rows, since memory is slow to serve a little of each of many.
 struct Prefetcher {
-  static constexpr unsigned kTurnBytes = 256, kTurnsPerRow = kStretchBytes / kTurnBytes;
+  static constexpr unsigned kLinesPerRow = kStretchBytes / kLineBytes;
   const uintptr_t* stretches;
-  unsigned turn, last_turn;
+  unsigned line, last_line;
 
   DIMKRUM_INLINE void take_turn() {
-    if (turn == last_turn) return;
-    const uintptr_t start = stretches[turn / kTurnsPerRow] + turn % kTurnsPerRow * kTurnBytes;
-    for (unsigned byte = 0; byte < kTurnBytes; byte += kLineBytes) __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 2);
-    ++turn;
+    if (line == last_line) return;
+    __builtin_prefetch(reinterpret_cast<const void*>(stretches[line / kLinesPerRow] + line % kLinesPerRow * kLineBytes), 0, 0);
+    ++line;
   }
   DIMKRUM_INLINE void finish() {
-    while (turn != last_turn) take_turn();
+    while (line != last_line) take_turn();
   }
 };
 
@@ -55,6 +54,7 @@ class OutlierScan : KeyLanes<Work> {
   static constexpr unsigned kUnit = max_of(kLanes, 8);  // of the clients in a column
   static constexpr Work kCloseShare = 0.4;  // of the sum of two spreads, under which a pair's limit makes it close
   static constexpr float kPairsPerOutlier = 2.5;  // whose direct comparison over a step costs as much
+  static constexpr unsigned kLookEvery = 8;
 
  public:
   void begin(const Job& job, Tile tile) {
@@ -73,10 +73,10 @@ class OutlierScan : KeyLanes<Work> {
       uintptr_t stretches[kPlaces];
       for (unsigned i = 0; i < num_live_; ++i) rows[i] = block.values<Stored>(segment, places_.client(live_[i])) + offset;
       for (int64_t at = 0; at < count; at += kStep) {
-        const unsigned step = at / kStep % kStepsPerStretch, num_turns = num_live_ * Prefetcher::kTurnsPerRow;
+        const unsigned step = at / kStep % kStepsPerStretch, num_lines = num_live_ * Prefetcher::kLinesPerRow;
         if (step == 0)
           for (unsigned i = 0; i < num_live_; ++i) stretches[i] = uintptr_t(rows[i] + at) + kStretchBytes + kLineBytes - 1;
-        prefetcher_ = {stretches, step * num_turns / kStepsPerStretch, (step + 1) * num_turns / kStepsPerStretch};
+        prefetcher_ = {stretches, step * num_lines / kStepsPerStretch, (step + 1) * num_lines / kStepsPerStretch};
         if (at + kStep <= count)
           load([&rows, at](unsigned i, unsigned column) DIMKRUM_INLINE_LAMBDA { return simd::load<Work>(rows[i] + at + column); });
         else  // zeros fill the step, and their gaps pass no limit
@@ -144,10 +144,16 @@ class OutlierScan : KeyLanes<Work> {
   }
 
   void take_step() {
-    unsigned num_outliers = 0;
-    for (unsigned side = 0; side < places_.num_sides; ++side)
-      with_vectors(side, [&](auto vectors) { num_outliers += mark_outliers<vectors()>(side); });
-    if (kPairsPerOutlier * num_outliers + num_close_ > num_pairs_) {
+    // After a run of crowded steps, most are taken for crowded without a look.
+    bool crowded = crowded_run_ >= kLookEvery && crowded_run_ % kLookEvery;
+    if (!crowded) {
+      unsigned num_outliers = 0;
+      for (unsigned side = 0; side < places_.num_sides; ++side)
+        with_vectors(side, [&](auto vectors) { num_outliers += mark_outliers<vectors()>(side); });
+      crowded = kPairsPerOutlier * num_outliers + num_close_ > num_pairs_;
+    }
+    crowded_run_ = crowded ? crowded_run_ + 1 : 0;
+    if (crowded) {
       compare_directly(all_pairs_, num_pairs_);
     } else {
       for (unsigned side = 0; side < places_.num_sides; ++side) {
@@ -190,7 +196,7 @@ class OutlierScan : KeyLanes<Work> {
           to[c * kSide / kLanes + v] = columns[c];
           bits[c] |= uint64_t(simd::greater_bits(L::gaps(columns[c], centres[c]), reach)) << v * kLanes;
         });
-        if (v * kLanes % 32 == 0) prefetcher.take_turn();
+        prefetcher.take_turn();
       });
       unrolled<kColumns>([&](int c) DIMKRUM_INLINE_LAMBDA { count += __builtin_popcountll(marks[first + c] = bits[c]); });
     }
@@ -240,13 +246,14 @@ class OutlierScan : KeyLanes<Work> {
       });
       const uint64_t earlier = earlier_side | (same_side & ((uint64_t{1} << member) - 1));
       passed_[i] = bits & ~(marks[index / kSide] & earlier);
-      if (i % 2 == 0) prefetcher.take_turn();
+      prefetcher.take_turn();
     }
     prefetcher_ = prefetcher;
   }
 
   __attribute__((noinline)) void log_survivors(unsigned side, unsigned count) {
     const Work *own_columns = columns_[side], *partner_columns = columns_[places_.other_side(side)];
+    Prefetcher prefetcher = prefetcher_;
     for (size_t i = 0; i < count; ++i) {
       const size_t index = outliers_[i], place = side * kSide + index % kSide, size = survivors_.size(place);
       const Work own = own_columns[index], *partners = partner_columns + index - index % kSide;
@@ -255,30 +262,40 @@ class OutlierScan : KeyLanes<Work> {
       survivors_.grow_to(place, for_each_bit(passed_[i], size, [&](size_t at, size_t partner) DIMKRUM_INLINE_LAMBDA {
         log.differences[at] = own - partners[partner], log.partners[at] = partner;
       }));
+      prefetcher.take_turn();
     }
+    prefetcher_ = prefetcher;
   }
 
   __attribute__((noinline)) void compare_directly(const PlacePair* pairs, unsigned count) {
     Prefetcher prefetcher = prefetcher_;
-    for (unsigned i = 0; i < count; ++i) {
-      const size_t a = pairs[i].a, b = pairs[i].b;
-      const Keys limit = L::all(survivors_.limits[a * kSide + b % kSide]);
-      auto& log = survivors_.logs[a];
-      size_t size = survivors_.size(a);
-      memset(log.partners + size, b % kSide, kStep);
-      for (unsigned first = 0; first < kStep; first += L::kStep) {
-        Keys gaps[L::kStepVectors];
-        unrolled<L::kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
-          gaps[v] = L::gaps(simd::load<Work>(rows_[a] + first + v * kLanes), simd::load<Work>(rows_[b] + first + v * kLanes));
-        });
-        L::offer_survivors(gaps, limit, [&](Keys keys) DIMKRUM_INLINE_LAMBDA {
-          size += simd::compress(log.differences + size, Values(keys), simd::greater_bits(keys, limit));
-        });
+    for (const PlacePair *pair = pairs, *const end = pairs + count; pair != end;) {
+      const size_t a = pair->a;
+      Values own[kStepVectors];
+      unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA { own[v] = simd::load<Work>(rows_[a] + v * kLanes); });
+      for (; pair != end && pair->a == a; ++pair) {
+        const size_t b = pair->b;
+        const Keys limit = L::all(survivors_.limits[a * kSide + b % kSide]);
+        const auto gaps = [&](int v) DIMKRUM_INLINE_LAMBDA { return L::gaps(own[v], simd::load<Work>(rows_[b] + v * kLanes)); };
+        Keys most{};
+        unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA { most = max_of(most, gaps(v)); });
+        prefetcher.take_turn();
+        if (simd::greater_bits(most, limit)) log_pair(a, b);
       }
-      survivors_.grow_to(a, size);
-      if (i % 4 == 0) prefetcher.take_turn();
     }
     prefetcher_ = prefetcher;
+  }
+
+  __attribute__((noinline)) void log_pair(size_t a, size_t b) {
+    const Keys limit = L::all(survivors_.limits[a * kSide + b % kSide]);
+    auto& log = survivors_.logs[a];
+    size_t size = survivors_.size(a);
+    memset(log.partners + size, b % kSide, kStep);
+    unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA {
+      const Keys gaps = L::gaps(simd::load<Work>(rows_[a] + v * kLanes), simd::load<Work>(rows_[b] + v * kLanes));
+      size += simd::compress(log.differences + size, Values(gaps), simd::greater_bits(gaps, limit));
+    });
+    survivors_.grow_to(a, size);
   }
 
   alignas(kLineBytes) Work rows_[kPlaces][kStep];
@@ -293,7 +310,7 @@ class OutlierScan : KeyLanes<Work> {
   Survivors<Work> survivors_;
   Places places_;
   Prefetcher prefetcher_;
-  unsigned num_live_, num_pairs_, num_close_;
+  unsigned num_live_, num_pairs_, num_close_, crowded_run_ = 0;
 };
 
 template <class Work>

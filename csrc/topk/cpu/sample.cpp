@@ -12,7 +12,7 @@ constexpr int kMaxGroups = 1024;     // MAX_GROUPS in plan.py
 template <class Work, class Stored>
 void sample_strata(const Block& block, const Job& job, const Context& context) {
   // Every read misses the cache and most miss the TLB, so a batch of addresses is made first and they overlap.
-  constexpr int kBatch = 128;
+  constexpr int kBatch = 512;
   const int64_t first = job.first_stratum(block), last = job.last_stratum(block);
 #pragma omp parallel for schedule(static) num_threads(threads_for((last - first) * job.num_clients * kSampleCost, context))
   for (int64_t batch = first; batch < last; batch += kBatch) {

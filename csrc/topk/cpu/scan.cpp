@@ -179,8 +179,13 @@ class TileScan : ScanLanes<Work, kTwoSided> {
       if (stages_all) simd::store_bytes(to, keys), count += kLanes;
       else count += simd::compress(to, keys, simd::greater_bits(keys, limit));
     };
-    if constexpr (kTwoSided) unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA { append(gaps[v]); });
-    else L::offer_survivors(gaps, limit, append);
+    // Where survivors are rare, a lane seldom has two, and its largest gap stands for all four.
+    const Keys first = max_of(gaps[0], gaps[1]), second = max_of(gaps[2], gaps[3]);
+    const Keys runner_up = max_of(min_of(first, second), max_of(min_of(gaps[0], gaps[1]), min_of(gaps[2], gaps[3])));
+    if (kTwoSided || simd::greater_bits(runner_up, limit))
+      unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA { append(gaps[v]); });
+    else
+      append(max_of(first, second));
     return num_staged_[number] = count;
   }
 

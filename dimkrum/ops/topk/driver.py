@@ -92,7 +92,7 @@ class QueuedDistances:
             return self._without_kernels()
         wait_for(matrix.device)
         if self._failed.item(0):
-            self._fall_back(self._distances)
+            (self._retry if self._plan.by_outliers else self._fall_back)(self._distances)
         return self._distances
 
     def _without_kernels(self) -> np.ndarray | Tensor:
@@ -144,17 +144,30 @@ class QueuedDistances:
             self.sampled_squares = values[rows - n : rows]
         return values[:n] if on_host else torch.empty(n, n, dtype=torch.float64, device=home)
 
+    def _take_failed(self, distances: np.ndarray | Tensor) -> list[list[int]]:
+        self._failed.fill(0)
+        failed = (torch.from_numpy(distances) if isinstance(distances, np.ndarray) else distances) < 0
+        return [[i, j] for i, j in failed.nonzero().tolist() if i < j]
+
+    def _retry(self, distances: np.ndarray | Tensor) -> None:
+        """Take each failed pair alone, with a new sample and the usual caution."""
+        for i, j in self._take_failed(distances):
+            pair = self._matrix.rows((i, j)).at_home()
+            again = QueuedDistances(pair, self._k, self._backend, True, self.sampled_squares is not None)
+            distances[i, j] = distances[j, i] = again.result()[0, 1]
+            if again.sampled_squares is None:
+                self.sampled_squares = None
+            elif self.sampled_squares is not None:
+                estimate = again.sampled_squares[0, 1] * again._plan.stride / self._plan.stride
+                self.sampled_squares[i, j] = self.sampled_squares[j, i] = estimate
+
     def _fall_back(self, distances: np.ndarray | Tensor) -> None:
         """Find each failed pair's K-th largest gap exactly, and scan with a bracket that is closed on it."""
         matrix, self.sampled_squares = self._matrix, None
-        plan = self._plan._replace(
-            num_samples=0, num_groups=0, low_rank=1, high_rank=1, capacity=2, by_outliers=False
-        )
+        plan = self._plan._replace(num_samples=0, num_groups=0, low_rank=1, high_rank=1, capacity=2)
         memory = torch.empty(plan.pair_bytes, dtype=torch.uint8, device=matrix.device)
         job = Job(plan, 2, 1, 0, memory, memory.data_ptr())
-        failed = (torch.from_numpy(distances) if isinstance(distances, np.ndarray) else distances) < 0
-        self._failed.fill(0)
-        for i, j in failed.triu().nonzero().tolist():
+        for i, j in self._take_failed(distances):
             pair = matrix.rows((i, j))
             job.record_words().zero_()[0, :SAMPLED_SQUARES] = fallback.kth_largest_key(pair, self._k)
             self._scan_and_select(pair, job, i, j)

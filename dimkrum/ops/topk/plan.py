@@ -15,6 +15,7 @@ import torch
 HEADER_WORDS = 9  # of a record, before its limbs
 LIMBS = (16, 96)  # of an exact sum of float32 and of float64 gaps
 FAILURE_BOUND = 1e-4  # for each way in which one pair's bracket can fail; the true chance is about a tenth
+RETRY_BOUND = 1e-2
 UNSAMPLED_COLUMNS = 256  # up to here, every gap is a candidate
 TWO_SIDED_RHO = 1 / 48  # past this, summing in the scan beats storing every survivor
 SURVIVOR_COST = 12  # sets the balance between sampled columns and surviving gaps
@@ -25,7 +26,7 @@ TILE_MULTIPLE = 8  # GPU tiles are 8 x 8 clients
 MANY_CLIENTS = 20
 OUTLIER_COLUMNS = 1024
 OUTLIER_RHO = 1 / 48
-OUTLIER_SURVIVOR_COST = 0.4
+OUTLIER_SURVIVOR_COST = 0.2
 OUTLIER_TILE = 64
 MOST_SAMPLED_SURVIVORS = 64
 STAGED_KEYS = 32
@@ -129,7 +130,7 @@ def _by_outliers(n: int, d: int, k: int, wide: bool, budget: int) -> Batching | 
     # Many pairs share each random read, so a larger sample pays.
     survivor_cost = OUTLIER_SURVIVOR_COST * min(n, 4 * OUTLIER_TILE)
     wanted = min((survivor_cost * d) ** (2 / 3) * (k / d) ** (1 / 3), d / 4, MOST_SAMPLED_SURVIVORS * d / k)
-    plan = _bracketed(d, k, wide, math.ceil(d / wanted), two_sided=False)._replace(by_outliers=True)
+    plan = _bracketed(d, k, wide, math.ceil(d / wanted), two_sided=False, risk=RETRY_BOUND)._replace(by_outliers=True)
     if not plan.low_rank <= plan.num_groups <= MAX_GROUPS:
         return None
     least = plan._replace(capacity=_round_up(k + k // 8 + STAGED_KEYS, KEYS_MULTIPLE))
@@ -149,7 +150,7 @@ def _size_multiple(size: int) -> int:
     return OUTLIER_TILE if size > OUTLIER_TILE else TILE_MULTIPLE
 
 
-def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan:
+def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool, risk: float = FAILURE_BOUND) -> Plan:
     strata = math.ceil(d / stride)
     population = strata * stride
     if k == d:  # every gap counts, so the bracket closes on zero: the gap of a sample that is padding
@@ -158,11 +159,11 @@ def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan
 
     def too_many(count: int, among: int) -> bool:
         """Is it unlikely that `count` or more of the `among` largest gaps are sampled?"""
-        return count * stride > among and _unlikely(count / strata, among / population, strata)
+        return count * stride > among and _unlikely(count / strata, among / population, strata, risk)
 
     def too_few(count: int, among: int) -> bool:
         """Is it unlikely that `count` or fewer of the `among` largest gaps are sampled?"""
-        return count * stride < among and _unlikely(count / strata, among / population, strata)
+        return count * stride < among and _unlikely(count / strata, among / population, strata, risk)
 
     low_rank = bisect_left(range(strata + 1), True, key=lambda count: too_many(count, k - 1))
     high_rank = bisect_left(range(strata), True, key=lambda count: not too_few(count, k)) if two_sided else 0
@@ -182,13 +183,13 @@ def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan
     return Plan(wide, d, k, samples, stride, groups, low_rank, high_rank, capacity)
 
 
-def _unlikely(share: float, expected: float, trials: int) -> bool:
+def _unlikely(share: float, expected: float, trials: int, risk: float) -> bool:
     """Chernoff: the chance of a share this far from `expected` is at most exp(-trials * KL)."""
     divergence = 0.0
     for seen, due in ((share, expected), (1 - share, 1 - expected)):
         if seen > 0:
             divergence += seen * math.log(seen / due) if due > 0 else math.inf
-    return trials * divergence >= -math.log(FAILURE_BOUND)
+    return trials * divergence >= -math.log(risk)
 
 
 def _round_up(value: int, multiple: int) -> int:
