@@ -33,10 +33,10 @@ def finite_distances(matrix: ops.Matrix, queued: topk.QueuedDistances) -> np.nda
     distances: np.ndarray = queued.result()  # type: ignore[assignment]
     if matrix.n > 1 and distances.item(distances.argmax()) <= MAX_SCORE:
         return distances
-    suspects = np.flatnonzero(np.isinf(distances).sum(1) >= matrix.n - 1)
+    suspects = np.flatnonzero([np.isinf(row).sum() >= matrix.n - 1 for row in distances])
     if len(suspects) and (found := ops.non_finite_rows(matrix.rows(suspects.tolist()))):
         raise ops.NonFiniteRows(suspects[found].tolist())
-    return np.minimum(distances, MAX_SCORE)
+    return np.minimum(distances, MAX_SCORE, out=distances)
 
 
 @dataclass(eq=False)

@@ -13,6 +13,7 @@ from dimkrum import ops
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import distance_sums, majority, neighbourhood
 from dimkrum.rules.options import check_whole
+from dimkrum.rules.successive import successive_winners
 from dimkrum.updates import Cohort
 
 
@@ -30,11 +31,13 @@ class _KrumFamily(Rule):
     def _distances(self, cohort: Cohort) -> np.ndarray:
         squared = ops.squared_distances(cohort.matrix)
         # Only float64 updates come near the cap, which keeps the scores finite.
-        return np.sqrt(squared) if self.f is None else np.minimum(squared, 1e304)
+        return np.sqrt(squared, out=squared) if self.f is None else np.minimum(squared, 1e304, out=squared)
+
+    def _size_among(self, n: int) -> int:
+        return majority(n) if self.f is None else max(n - self.f - 1, 2)
 
     def _scores(self, distances: np.ndarray) -> np.ndarray:
-        n = len(distances)
-        return distance_sums(distances, majority(n) if self.f is None else max(n - self.f - 1, 2))
+        return distance_sums(distances, self._size_among(len(distances)))
 
 
 @dataclass(eq=False)
@@ -92,10 +95,8 @@ class Bulyan(_KrumFamily):
 
     def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
         distances, n = self._distances(cohort), len(cohort.ids)
-        remaining, selected = list(range(n)), []
-        for _ in range(majority(n) if self.f is None else n - 2 * self.f):
-            selected.append(remaining.pop(self._scores(distances[remaining][:, remaining]).argmin()))
-        selected.sort()
+        count = majority(n) if self.f is None else n - 2 * self.f
+        selected = sorted(successive_winners(distances, count, self._size_among))
         if self.f is None:
             vector = ops.mean(cohort.matrix, selected, check=False)
         else:

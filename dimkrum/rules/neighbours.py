@@ -1,9 +1,12 @@
 """Neighbourhoods in an (n, n) matrix of distances. Ties go to the lower row, which is the smaller id."""
 
 import math
+from collections.abc import Iterator
 from statistics import median
 
 import numpy as np
+
+SORTED_VALUES = 2**16
 
 
 def majority(n: int) -> int:
@@ -11,11 +14,19 @@ def majority(n: int) -> int:
     return n // 2 + 1
 
 
+def sorted_rows(distances: np.ndarray) -> Iterator[np.ndarray]:
+    """Sorted copies of a few rows at a time, since a copy of all would take 512 MiB for the most clients."""
+    height = max(SORTED_VALUES // distances.shape[1], 1)
+    for first in range(0, len(distances), height):
+        ordered = distances[first : first + height].copy()
+        ordered.sort()
+        yield ordered
+
+
 def distance_sums(distances: np.ndarray, size: int) -> np.ndarray:
     """Eq. 5: each client's distance to its `size` nearest, itself included."""
-    ordered = distances.copy()
-    ordered.sort()
-    return np.add.reduce(ordered[:, :size], 1)  # type: ignore[no-any-return]
+    sums = [np.add.reduce(ordered[:, :size], 1) for ordered in sorted_rows(distances)]
+    return sums[0] if len(sums) == 1 else np.concatenate(sums)  # type: ignore[no-any-return]
 
 
 def neighbourhood(distances: np.ndarray, row: int, size: int) -> list[int]:

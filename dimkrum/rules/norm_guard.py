@@ -28,6 +28,8 @@ def too_far(matrix: ops.Matrix, size: int) -> dict[int, Suspect]:
 
     A row's radius reaches its `size` nearest, itself included, so a minority cannot shorten its own.
     """
-    radii = np.sqrt(np.sort(ops.squared_distances(matrix))[:, size - 1])
+    squares = ops.squared_distances(matrix)
+    squares.sort()
+    radii = np.sqrt(squares[:, size - 1])
     strengths = relative(radii, size, MAX_STRENGTH * MAX_RADIUS) / MAX_RADIUS
     return {row: Suspect(FAR_IN_L2, own) for row, own in enumerate(strengths.tolist()) if own > 1}

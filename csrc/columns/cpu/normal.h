@@ -61,12 +61,6 @@ DIMKRUM_INLINE Floats cosine(Words phase) {
          (1 + x2 * (-1.f / 6 + x2 * (1.f / 120 + x2 * (-1.f / 5040 + x2 * (1.f / 362880 - x2 * (1.f / 39916800))))));
 }
 
-DIMKRUM_INLINE void box_muller(Words first, Words second, float* draws) {
-  const Floats length = radius(first);
-  simd::store_bytes(draws, length * cosine(second));
-  simd::store_bytes(draws + kDrawGroup / 4, length * cosine(second - (1u << 30)));
-}
-
 }  // namespace normal
 
 // Draws whole groups into `buffer` until columns [first, first + count) are covered, and returns the draw
@@ -77,22 +71,37 @@ const float* draw_normal(uint64_t seed, int64_t first, int64_t count, float* buf
   constexpr int kCounters = kDrawGroup / 4;
   Pairs evens;
   for (int lane = 0; lane < kLanes<uint64_t>; ++lane) evens[lane] = 2 * lane;
-  float* draws = buffer;
-  for (int64_t group = first / kDrawGroup; group * kDrawGroup < first + count; ++group, draws += kDrawGroup) {
-    for (int lane = 0; lane < kCounters; lane += kLanes<float>) {
-      const Pairs counters = evens + uint64_t(group * kCounters + lane);
-      Philox even(counters), odd(counters + 1);
+  const int64_t num_groups = ceil_div<int64_t>(first + count, kDrawGroup) - first / kDrawGroup;
+  float* const end = buffer + num_groups * kDrawGroup;
+  // The random words are stored where their draws will be. Each stage is a loop of its own, since a processor
+  // overlaps short chains of operations far better than one long chain.
+  uint64_t counter = first / kDrawGroup * kCounters;
+  for (float* group = buffer; group < end; group += kDrawGroup)
+    for (float* words = group; words < group + kCounters; words += kLanes<float>, counter += kLanes<float>) {
+      Philox even(evens + counter), odd(evens + counter + 1);
 #pragma GCC unroll 10
       for (uint64_t round = 0; round < 10; ++round) {
         const uint64_t low_key = seed + round * 0x9E3779B9, high_key = (seed >> 32) + round * 0xBB67AE85;
         even.round(low_key, high_key);
         odd.round(low_key, high_key);
-        meanwhile();
+        if (round % 2) meanwhile();
       }
-      box_muller(interleave(even.a, odd.a), interleave(even.b, odd.b), draws + lane);
-      box_muller(interleave(even.c, odd.c), interleave(even.d, odd.d), draws + lane + 2 * kCounters);
+      simd::store_bytes(words, interleave(even.a, odd.a));
+      simd::store_bytes(words + kCounters, interleave(even.b, odd.b));
+      simd::store_bytes(words + 2 * kCounters, interleave(even.c, odd.c));
+      simd::store_bytes(words + 3 * kCounters, interleave(even.d, odd.d));
     }
-  }
+  const auto for_each_couple = [&](auto visit) DIMKRUM_INLINE_LAMBDA {
+    for (float* half = buffer; half < end; half += 2 * kCounters)
+      unrolled<kCounters / kLanes<float>>([&](int v) DIMKRUM_INLINE_LAMBDA { visit(half + v * kLanes<float>), meanwhile(); });
+  };
+  for_each_couple([](float* at) DIMKRUM_INLINE_LAMBDA { simd::store_bytes(at, radius(simd::load_bytes<Words>(at))); });
+  for_each_couple([](float* at) DIMKRUM_INLINE_LAMBDA {
+    const Floats length = simd::load_bytes<Floats>(at);
+    const Words phase = simd::load_bytes<Words>(at + kCounters);
+    simd::store_bytes(at, length * cosine(phase));
+    simd::store_bytes(at + kCounters, length * cosine(phase - (1u << 30)));
+  });
   return buffer + first % kDrawGroup;
 }
 

@@ -9,6 +9,9 @@
 namespace dimkrum::columns {
 namespace {
 
+// Up to these many rows, a median is quickest by a whole sort and by sorting halves, as measured with AVX2.
+constexpr int64_t kMostSorted = 16, kMostHalved = 64;
+
 // `sorted` points at some lanes of the first of n sorted vectors.
 template <class Work>
 DIMKRUM_INLINE Wide mean_of(const Work* sorted, int64_t n, Window window, double share) {
@@ -100,8 +103,8 @@ bool mean_of_middle(const Block& block, Limits limits, int64_t length, Output ou
 template <class Work>
 bool run_in(const Block& block, Limits limits, Window window, Output out) {
   const int64_t n = block.num_clients;
-  if (n <= 16 || window.first != (n - 1) / 2 || window.length > 2 - n % 2) return mean_by_sorting<Work>(block, limits, window, out);
-  if (n <= (getenv("MH")?atoi(getenv("MH")):40)) return mean_of_middle<Work, MiddleOfHalves<Work>>(block, limits, window.length, out);
+  if (n <= kMostSorted || window.first != (n - 1) / 2 || window.length > 2 - n % 2) return mean_by_sorting<Work>(block, limits, window, out);
+  if (n <= kMostHalved) return mean_of_middle<Work, MiddleOfHalves<Work>>(block, limits, window.length, out);
   return mean_of_middle<Work, MiddleByCounting<Work>>(block, limits, window.length, out);
 }
 

@@ -80,18 +80,24 @@ class PairSums {
     const int64_t num_pairs = groups_.size(), task_sums = side_tiles_ * side_tiles_ * kTilePairs;
     const int64_t most_tasks = min_of(Spans::kMost, limits.scratch_bytes / 2 / (task_sums * 8));
     const Spans spans(block_, n_ + n_ * n_ / 16, most_tasks / num_pairs);
-    std::vector<double> sums(spans.count() * num_pairs * task_sums);
+    const int64_t num_tasks = spans.count() * num_pairs, wave = max_of<int64_t>(most_tasks, 1);
+    std::vector<double> sums;
     const auto allocate = [&](Arena& arena) { return Panel<Work>(arena, origin_place() + 1, kPanelVectors); };
-    run_tasks(limits, spans.count() * num_pairs, allocate, [&](Panel<Work>& panel, int64_t task) {
-      const auto [left, right] = groups_[task % num_pairs];
-      add_span(panel, left, right, spans.first(task / num_pairs), spans.last(task / num_pairs),
-               &sums[task * task_sums]);
-      return true;
-    });
     std::fill_n(totals, n_ * n_, 0.0);
-    for (int64_t task = 0; task < spans.count() * num_pairs; ++task) {
-      const auto [left, right] = groups_[task % num_pairs];
-      add_to_totals(left, right, &sums[task * task_sums], totals);
+    // With thousands of rows, even one span's tasks are too many for the scratch, so they go in waves.
+    for (int64_t first = 0; first < num_tasks; first += wave) {
+      const int64_t count = min_of(wave, num_tasks - first);
+      sums.assign(count * task_sums, 0);
+      run_tasks(limits, count, allocate, [&](Panel<Work>& panel, int64_t place) {
+        const int64_t span = (first + place) / num_pairs;
+        const auto [left, right] = groups_[(first + place) % num_pairs];
+        add_span(panel, left, right, spans.first(span), spans.last(span), &sums[place * task_sums]);
+        return true;
+      });
+      for (int64_t place = 0; place < count; ++place) {
+        const auto [left, right] = groups_[(first + place) % num_pairs];
+        add_to_totals(left, right, &sums[place * task_sums], totals);
+      }
     }
   }
 

@@ -40,6 +40,9 @@ class FiniteCheck {
 };
 
 // Kernels take turns among more rows than the hardware's prefetcher follows. `address` need not be valid.
-DIMKRUM_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3); }
+DIMKRUM_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
+  asm volatile("");  // or GCC may delete a loop that does nothing else
+}
 
 }  // namespace dimkrum::columns

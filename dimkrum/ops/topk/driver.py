@@ -144,10 +144,11 @@ class QueuedDistances:
             self.sampled_squares = values[rows - n : rows]
         return values[:n] if on_host else torch.empty(n, n, dtype=torch.float64, device=home)
 
-    def _take_failed(self, distances: np.ndarray | Tensor) -> list[list[int]]:
+    def _take_failed(self, distances: np.ndarray | Tensor) -> list[tuple[int, int]]:
         self._failed.fill(0)
-        failed = (torch.from_numpy(distances) if isinstance(distances, np.ndarray) else distances) < 0
-        return [[i, j] for i, j in failed.nonzero().tolist() if i < j]
+        table = torch.from_numpy(distances) if isinstance(distances, np.ndarray) else distances
+        rows = (table.amin(1) < 0).nonzero().flatten().tolist()  # a mask of all pairs could take 64 MiB
+        return [(i, j) for i in rows for j in (table[i] < 0).nonzero().flatten().tolist() if i < j]
 
     def _retry(self, distances: np.ndarray | Tensor) -> None:
         """Take each failed pair alone, with a new sample and the usual caution."""

@@ -15,7 +15,6 @@ import torch
 HEADER_WORDS = 9  # of a record, before its limbs
 LIMBS = (16, 96)  # of an exact sum of float32 and of float64 gaps
 FAILURE_BOUND = 1e-4  # for each way in which one pair's bracket can fail; the true chance is about a tenth
-RETRY_BOUND = 1e-2
 UNSAMPLED_COLUMNS = 256  # up to here, every gap is a candidate
 TWO_SIDED_RHO = 1 / 48  # past this, summing in the scan beats storing every survivor
 SURVIVOR_COST = 12  # sets the balance between sampled columns and surviving gaps
@@ -23,15 +22,17 @@ MAX_GROUPS = 1024
 MAX_CAPACITY = 2**30  # GPU kernels count candidates in 32 bits
 SAMPLE_MULTIPLE = 64  # a whole number of vectors at every SIMD level
 TILE_MULTIPLE = 8  # GPU tiles are 8 x 8 clients
-MANY_CLIENTS = 20
-OUTLIER_COLUMNS = 1024
-OUTLIER_RHO = 1 / 48
-OUTLIER_SURVIVOR_COST = 0.2
-OUTLIER_TILE = 64
-MOST_SAMPLED_SURVIVORS = 64
-STAGED_KEYS = 32
-KEYS_MULTIPLE = 16
-ROOMY = 2
+
+# The scan by outliers. It wins from about these sizes on, as measured with AVX2.
+MANY_CLIENTS = 24
+LEAST_OUTLIER_GAPS = 2**23  # in all pairs together
+LEAST_OUTLIER_COLUMNS = 1024
+OUTLIER_RHO_PER_CLIENT, MOST_OUTLIER_RHO = 1e-4, 1e-2
+RETRY_BOUND = 1e-2  # in place of FAILURE_BOUND, since a pair that fails is only taken again alone
+OUTLIER_SURVIVOR_COST = 0.2  # for each client of a batch, since its pairs share each random read
+MOST_SAMPLED_SURVIVORS = 64  # keeps the ranks among MAX_GROUPS groups
+OUTLIER_TILE = 64  # kSide in csrc/topk/cpu/reaches.h
+KEYS_MULTIPLE = 16  # a whole vector at every SIMD level
 
 
 class Plan(NamedTuple):
@@ -76,8 +77,7 @@ def make_plan(d: int, k: int, wide: bool, budget: int) -> Plan:
     """The plan under which at least one pair fits in `budget` bytes."""
     if d <= UNSAMPLED_COLUMNS:
         return Plan(wide, d, k, num_samples=0, stride=1, num_groups=0, low_rank=1, high_rank=0, capacity=d)
-    # A larger sample costs random reads and saves survivors. At the paper's size this is 22 / rho.
-    wanted = (SURVIVOR_COST * d) ** (2 / 3) * min(k / d, 1 / 16) ** (1 / 3)
+    wanted = _balanced_sample(d, k, SURVIVOR_COST)
     key_bytes = 8 if wide else 4
     stride = math.ceil(d / min(max(wanted, SAMPLE_MULTIPLE), budget // (8 * key_bytes)))
     plan = _bracketed(d, k, wide, stride, two_sided=k / d > TWO_SIDED_RHO)
@@ -105,7 +105,7 @@ class Batching(NamedTuple):
 @lru_cache(maxsize=256)
 def plan_batches(n: int, d: int, k: int, wide: bool, budget: int, may_prune: bool = False) -> Batching:
     """`may_prune` says that the CPU's kernels scan all columns, so that no counts are merged afterwards."""
-    if may_prune and (batching := _by_outliers(n, d, k, wide, budget)):
+    if may_prune and _suits_outliers(n, d, k) and (batching := _by_outliers(n, d, k, wide, budget)):
         return batching
     plan = make_plan(d, k, wide, budget)
     return _in_batches(plan, n, clients_per_batch(plan, n, budget))
@@ -123,31 +123,37 @@ def _largest_batch(n: int, size: int) -> tuple[int, int]:
     return size + partners, max(size * partners, math.comb(size, 2))
 
 
+def _suits_outliers(n: int, d: int, k: int) -> bool:
+    enough = n >= MANY_CLIENTS and d >= LEAST_OUTLIER_COLUMNS and math.comb(n, 2) * d >= LEAST_OUTLIER_GAPS
+    return enough and k / d <= min(OUTLIER_RHO_PER_CLIENT * n, MOST_OUTLIER_RHO)
+
+
 def _by_outliers(n: int, d: int, k: int, wide: bool, budget: int) -> Batching | None:
-    """The fewest batches in which each pair has room for a little over K, or None if that scan would lose."""
-    if n < MANY_CLIENTS or d < OUTLIER_COLUMNS or k / d > OUTLIER_RHO:
-        return None
-    # Many pairs share each random read, so a larger sample pays.
-    survivor_cost = OUTLIER_SURVIVOR_COST * min(n, 4 * OUTLIER_TILE)
-    wanted = min((survivor_cost * d) ** (2 / 3) * (k / d) ** (1 / 3), d / 4, MOST_SAMPLED_SURVIVORS * d / k)
-    plan = _bracketed(d, k, wide, math.ceil(d / wanted), two_sided=False, risk=RETRY_BOUND)._replace(by_outliers=True)
-    if not plan.low_rank <= plan.num_groups <= MAX_GROUPS:
-        return None
-    least = plan._replace(capacity=_round_up(k + k // 8 + STAGED_KEYS, KEYS_MULTIPLE))
-    sizes = (n, *(size for size in range(n - 1, MANY_CLIENTS // 2, -1) if size % _size_multiple(size) == 0))
-    size = next((size for size in sizes if _in_batches(least, n, size).scratch_bytes <= budget), None)
-    if size is None:
+    """The fewest batches in which each pair has room for a little over K, or None if they would be tiny."""
+    wanted = _balanced_sample(d, k, OUTLIER_SURVIVOR_COST * min(n, 4 * OUTLIER_TILE))
+    stride = math.ceil(d / min(wanted, d / 4, MOST_SAMPLED_SURVIVORS * d / k))
+    plan = _bracketed(d, k, wide, stride, two_sided=False, risk=RETRY_BOUND)._replace(by_outliers=True)
+    # Each pruning then frees an eighth of K, and two vectors.
+    plan = plan._replace(capacity=_round_up(k + k // 8, KEYS_MULTIPLE) + 2 * KEYS_MULTIPLE)
+    smaller = (size for size in range(n - 1, MANY_CLIENTS // 2, -1) if size % _size_multiple(size) == 0)
+    size = next((size for size in (n, *smaller) if _in_batches(plan, n, size).scratch_bytes <= budget), None)
+    if size is None or not plan.low_rank <= plan.num_groups <= MAX_GROUPS:
         return None
     if size < n:  # as many groups, but even ones
         size = min(_round_up(math.ceil(n / math.ceil(n / size)), _size_multiple(size)), size)
     clients, pairs = _largest_batch(n, size)
     room = ((budget - pairs * plan.record_bytes) // plan.key_bytes - clients) // pairs
-    capacity = min(room, ROOMY * least.capacity) // KEYS_MULTIPLE * KEYS_MULTIPLE
+    capacity = min(room, 2 * plan.capacity) // KEYS_MULTIPLE * KEYS_MULTIPLE
     return _in_batches(plan._replace(capacity=capacity), n, size)
 
 
 def _size_multiple(size: int) -> int:
     return OUTLIER_TILE if size > OUTLIER_TILE else TILE_MULTIPLE
+
+
+def _balanced_sample(d: int, k: int, survivor_cost: float) -> float:
+    """A larger sample costs random reads and saves survivors. At the paper's size this is 22 / rho."""
+    return (survivor_cost * d) ** (2 / 3) * min(k / d, 1 / 16) ** (1 / 3)  # type: ignore[no-any-return]
 
 
 def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool, risk: float = FAILURE_BOUND) -> Plan:
