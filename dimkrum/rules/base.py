@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from dimkrum import ops
-from dimkrum.ops.matrix import Progress
+from dimkrum.ops.matrix import MAX_CLIENTS, Progress
 from dimkrum.ops.outputs import Workspace
 from dimkrum.rules.options import check_whole
 from dimkrum.rules.suspects import Suspect
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 STATE_VERSION = 1
+MAX_CLIENTS_WITH_MANY_TABLES = 4096  # an (n, n) float64 table is then 128 MiB
 YOUTH_ROUNDS = 5  # for which a model that starts from zero may look like its own updates
 
 
@@ -99,6 +100,7 @@ class Rule(ABC):
     """
 
     name: ClassVar[str]
+    max_clients: ClassVar[int] = MAX_CLIENTS  # which bounds the (n, n) tables that `max_memory` leaves out
     rounds = 0  # completed so far
     _state: Any = None
     _key: int | None = None  # from which seeds derive; drawn when first needed, unless the rule has a seed
@@ -168,11 +170,14 @@ class Rule(ABC):
 
         Raises:
             TooFewClientsError: Too few clients are valid for this rule.
+            ValueError: Among other mistakes, there are more than the rule's `max_clients`.
         """
         cohort = read_cohort(
             updates, client_ids, global_weights, kind, num_examples, buffers, ties, self._likely_masks,
             device=device, group=group, max_memory=max_memory, progress=progress,
         )  # fmt: skip
+        if len(cohort.ids) > self.max_clients:
+            raise ValueError(f"{self!r} takes at most {self.max_clients} clients; got {len(cohort.ids)}")
         default_ids = self._default_ids
         if client_ids is None:
             default_ids = len(cohort.ids) + len(cohort.rejected)

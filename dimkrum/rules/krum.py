@@ -11,9 +11,9 @@ import numpy as np
 
 from dimkrum import ops
 from dimkrum.rules.base import Outcome, Round, Rule
+from dimkrum.rules.bulyan_selection import successive_winners
 from dimkrum.rules.neighbours import distance_sums, majority, neighbourhood
 from dimkrum.rules.options import check_whole
-from dimkrum.rules.successive import successive_winners
 from dimkrum.updates import Cohort
 
 

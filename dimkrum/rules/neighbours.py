@@ -14,19 +14,19 @@ def majority(n: int) -> int:
     return n // 2 + 1
 
 
-def sorted_rows(distances: np.ndarray) -> Iterator[np.ndarray]:
-    """Sorted copies of a few rows at a time, since a copy of all would take 512 MiB for the most clients."""
-    height = max(SORTED_VALUES // distances.shape[1], 1)
-    for first in range(0, len(distances), height):
-        ordered = distances[first : first + height].copy()
-        ordered.sort()
-        yield ordered
+def few_rows(count: int, width: int) -> Iterator[slice]:
+    """Slices of `count` rows to copy and sort in turn. A copy of all takes 512 MiB for the most clients."""
+    height = max(SORTED_VALUES // width, 1)
+    return (slice(first, first + height) for first in range(0, count, height))
 
 
 def distance_sums(distances: np.ndarray, size: int) -> np.ndarray:
     """Eq. 5: each client's distance to its `size` nearest, itself included."""
-    sums = [np.add.reduce(ordered[:, :size], 1) for ordered in sorted_rows(distances)]
-    return sums[0] if len(sums) == 1 else np.concatenate(sums)  # type: ignore[no-any-return]
+    if distances.size > SORTED_VALUES:
+        return np.concatenate([distance_sums(distances[rows], size) for rows in few_rows(*distances.shape)])
+    ordered = distances.copy()
+    ordered.sort()
+    return np.add.reduce(ordered[:, :size], 1)  # type: ignore[no-any-return]
 
 
 def neighbourhood(distances: np.ndarray, row: int, size: int) -> list[int]:

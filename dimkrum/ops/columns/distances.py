@@ -26,7 +26,8 @@ def squared_distances(matrix: Matrix, *, backend: str = "auto") -> np.ndarray:
     if doubtful.any():
         rows = np.flatnonzero(doubtful.any(0))
         exact = _pair_sums(matrix.rows(rows.tolist()), backend, torch.float64)
-        sums[doubtful] = exact[doubtful[np.ix_(rows, rows)]]
+        for row, own in zip(rows, exact, strict=True):  # all at once would take a third table
+            sums[row, doubtful[row]] = own[doubtful[row, rows]]
     return sums
 
 

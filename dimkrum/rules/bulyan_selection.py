@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dimkrum.rules.neighbours import SORTED_VALUES
+from dimkrum.rules.neighbours import few_rows
 
 ROUNDING = 1e-15  # of a bound, over n**2 * t: each of n steps may round a sum of n radii
 
@@ -47,9 +47,9 @@ class _Bounds:
 
     def score(self, rows: np.ndarray, remaining: np.ndarray, size: int) -> np.ndarray:
         """Their exact scores, which also make their bounds tight."""
-        scores, height = [], max(SORTED_VALUES // len(self._radii), 1)
-        for first in range(0, len(rows), height):
-            some = rows[first : first + height]
+        scores = []
+        for piece in few_rows(len(rows), len(self._radii)):
+            some = rows[piece]
             nearest = self._distances[some].take(remaining, 1)
             nearest.sort()
             scores.append(np.add.reduce(nearest[:, :size], 1))
@@ -63,7 +63,8 @@ class _Bounds:
 
 def _next_twins(distances: np.ndarray) -> dict[int, int]:
     """Row -> the next row that equals it. Many clients with one update would otherwise tie in every step."""
-    following, latest = {}, {}
+    following: dict[int, int] = {}
+    latest: dict[int, int] = {}
     for row, first in enumerate(distances.argmin(1).tolist()):
         if first < row and np.array_equal(distances[first], distances[row]):
             following[latest.get(first, first)], latest[first] = row, row
