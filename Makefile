@@ -25,7 +25,7 @@ bench: .venv/package .venv/tools
 	$(BIN)/pytest -q benchmarks/test_topk.py $(ARGS)
 
 sweep: .venv/package .venv/tools
-	$(BIN)/pytest -q benchmarks/test_sweep.py $(ARGS)
+	$(BIN)/pytest -q benchmarks/test_sweep.py benchmarks/test_many_clients.py benchmarks/test_entrances.py $(ARGS)
 
 # The kernels' tests against a copy of the package that is built with ASan and UBSan.
 sanitize: .venv/tools

@@ -11,8 +11,9 @@ from torch.utils.benchmark import Timer
 
 import dimkrum
 from benchmarks import topk_rivals
-from benchmarks.harness import PAPER_D, PAPER_N
+from benchmarks.harness import ONE_READ, PAPER_D, PAPER_N
 from dimkrum.ops.backends import why_unavailable
+from dimkrum.storage import replacing
 from tests.distributions import make_updates
 
 _BERT_LAYER = [(768, 768), (768,)] * 4 + [(768,)] * 2 + [(3072, 768), (3072,), (768, 3072)] + [(768,)] * 3
@@ -59,12 +60,10 @@ class Case:
 
 
 @lru_cache(maxsize=1)
-def _inputs(case, device, data_dir):
+def _inputs(case, device, data_dir, kept_in):
     _inputs.cache_clear()  # two large cases may not fit together
     if case.distribution == "real":
-        from benchmarks.real_updates import textcnn_updates
-
-        x = textcnn_updates(data_dir, device)
+        x = _real_updates(case, device, data_dir, kept_in / f"{case.n}x{case.d}.pt")
     else:
         x = make_updates(case.distribution, case.n, case.d, case.dtype, device)
     if case.layout == "matrix":
@@ -76,9 +75,21 @@ def _inputs(case, device, data_dir):
     return x, [{f"tensor{i}": piece.view(shape).clone() for i, (piece, shape) in own} for own in pieces]
 
 
+def _real_updates(case, device, data_dir, path):
+    """Training takes minutes, so pytest's cache keeps the updates."""
+    if not path.exists():
+        from benchmarks.real_updates import textcnn_updates
+
+        with replacing(path) as temporary:
+            torch.save(textcnn_updates(data_dir, device, case.n, case.d), temporary)
+    return torch.load(path, map_location=device).clone()  # into pages like those of the other cases
+
+
 def inputs(request, case, device):
     """The case as a stacked matrix, and in its own layout."""
-    return _inputs(case, device, request.getfixturevalue("data_dir") if case.distribution == "real" else None)
+    if case.distribution != "real":
+        return _inputs(case, device, None, None)
+    return _inputs(case, device, request.getfixturevalue("data_dir"), request.config.cache.mkdir("updates"))
 
 
 def some_pairs(case, gaps):
@@ -88,7 +99,7 @@ def some_pairs(case, gaps):
 
 
 def time_read(bench, case, x, device):
-    bench(str(case), "one read", x.sum, device, "floor")
+    bench(str(case), ONE_READ, x.sum, device, "floor")
 
 
 def add_arithmetic_floor(bench, case, device, label):
@@ -120,7 +131,7 @@ def time_backend(bench, case, x, updates, backend, device, target):
     check = topk_rivals.numpy_partition if device == "cpu" else topk_rivals.torch_per_pair
     ours = torch.stack([distances[pair] for distances in [call()] for pair in pairs])
     torch.testing.assert_close(ours, check(x, case.k, pairs)(), rtol=1e-12, atol=0)
-    bench(str(case), backend, call, device, target=target, output_bytes=8 * case.n**2)
+    bench(str(case), backend, call, device, target=target, output_bytes=8 * case.n**2, read=x.sum)
 
 
 def time_rival(bench, case, x, name, device, gaps):
@@ -142,5 +153,12 @@ def time_round(bench, case, x, updates, device, target):
     rule = dimkrum.DimKrum(rho=case.rho)
     output_bytes = case.bytes // case.n
     bench(
-        str(case), "DimKrum round", lambda: rule(updates), device, "other", target, output_bytes=output_bytes
+        str(case),
+        "DimKrum round",
+        lambda: rule(updates),
+        device,
+        "other",
+        target,
+        output_bytes=output_bytes,
+        read=x.sum,
     )

@@ -5,6 +5,7 @@ import gc
 import platform
 import statistics
 import time
+import timeit
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from dimkrum.simulation.records import hardware_name
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 PAPER_N, PAPER_D = 10, 8_500_070
+ONE_READ = "one read"  # the name of that row
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Target:
     """What one of our rows should reach. With `either`, one of `floor` and `rival` is enough."""
 
     floor: float | None = None  # at most this many times the case's floor
+    reads: float | None = None  # at most this many times one read, whatever else bounds the case
     rival: float | None = None  # at least this many times as fast as the case's best rival
     against: str = ""  # how the name of a rival starts, without which `rival` cannot be met
     either: bool = False
@@ -40,6 +43,7 @@ class Row:
     seconds: float
     extra_bytes: int | None
     target: Target | None
+    read_seconds: float | None = None  # of the read that took turns with this row, in place of the case's own
 
 
 class Bench:
@@ -47,34 +51,53 @@ class Bench:
 
     Times are medians of wall-clock time up to the device's synchronisation, after a warm-up. On a GPU,
     L2 is flushed before each call. `scale` multiplies the time, for a call that does a share of the job.
-    `output_bytes` is taken off the peak memory.
+    `output_bytes` is taken off the peak memory. On a CPU, `read` takes turns with the call, so that a drift in
+    the machine's speed cancels in their ratio.
     """
 
     def __init__(self, benchmark, rows, budget):
         self._benchmark, self._rows, self._budget = benchmark, rows, budget
 
-    def __call__(self, case, name, call, device, role="ours", target=None, scale=1, output_bytes=0):
+    def __call__(
+        self, case, name, call, device, role="ours", target=None, scale=1, output_bytes=0, read=None
+    ):
         def finished_call():
             call()
             if device == "cuda":
                 torch.cuda.synchronize()
 
+        def prepare():
+            if device == "cuda":
+                flush_l2()
+            elif read:
+                reads.append(timeit.timeit(read, number=1))
+
+        reads = []
         finished_call()
         peak, once = peak_memory(finished_call, device)
-        rounds = int(min(max(self._budget / once, 1 if once > 1 else 3), 200))
+        rounds = int(min(max(self._budget / once, 1 if once > 1 and not read else 3), 200))
         self._benchmark.group = f"{device}: {case}"
-        self._benchmark.pedantic(finished_call, setup=flush_l2 if device == "cuda" else None, rounds=rounds)
+        self._benchmark.pedantic(finished_call, setup=prepare, rounds=rounds)
         seconds = statistics.median(self._benchmark.stats.stats.data) * scale
         extra = None if peak is None else max(peak - output_bytes, 0)
         self._benchmark.extra_info.update(
             row=name, role=role, scale=scale, extra_bytes=extra, hardware=hardware(device)
         )
-        self._rows.append(Row(case, device, name, role, seconds, extra, target))
+        read_seconds = statistics.median(reads) if reads else None
+        self._rows.append(Row(case, device, name, role, seconds, extra, target, read_seconds))
         return seconds
 
     def computed(self, case, name, seconds, device, role="floor"):
         """Add a row that follows from other measurements."""
         self._rows.append(Row(case, device, name, role, seconds, None, None))
+
+
+def in_turns(calls, seconds, least_turns=5):
+    """The median seconds of each call. They take turns, so that a drift in the machine's speed cancels."""
+    turns = []
+    while len(turns) < least_turns or sum(map(sum, turns)) < seconds:
+        turns.append([timeit.timeit(call, number=1) for call in calls])
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def peak_memory(call, device):

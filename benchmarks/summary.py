@@ -3,19 +3,23 @@
 import re
 from itertools import groupby
 
-from benchmarks.harness import PAPER_D, PAPER_N, hardware
+from benchmarks.harness import ONE_READ, PAPER_D, PAPER_N, hardware
 
 COLOURS = {"ours": "tab:blue", "floor": "tab:gray", "rival": "tab:orange", "other": "tab:olive"}
 
 
-def floor_of(rows):
-    return max((row.seconds for row in rows if row.role == "floor"), default=None)
+def floor_of(row, case):
+    """The highest floor of its case. A read that took turns with the row replaces the case's own."""
+    floors = {other.name: other.seconds for other in case if other.role == "floor"}
+    return max((floors | ({ONE_READ: row.read_seconds} if row.read_seconds else {})).values(), default=None)
 
 
-def gap_of(rows):
+def gap_of(case):
     """How far the best of our rows is from the floor."""
-    ours = [row.seconds for row in rows if row.role == "ours"]
-    return min(ours) / floor_of(rows) if ours and floor_of(rows) else 0
+    return min(
+        (row.seconds / floor for row in case if row.role == "ours" and (floor := floor_of(row, case))),
+        default=0,
+    )
 
 
 def by_case(rows):
@@ -35,6 +39,8 @@ def verdict(row, floor, rival, rows):
         checks[f"<= {target.floor}x floor"] = row.seconds <= target.floor * floor
     elif target.floor and not target.either:
         checks["the floor, which did not run"] = False
+    if target.reads:
+        checks[f"<= {target.reads} reads"] = row.seconds <= target.reads * row.read_seconds
     names = [other.name for other in rows if (other.device, other.case) == (row.device, row.case)]
     if target.rival and rival and any(name.startswith(target.against) for name in names):
         checks[f">= {target.rival}x rival"] = row.seconds * target.rival <= rival
@@ -57,16 +63,17 @@ def verdict(row, floor, rival, rows):
 def table_lines(rows):
     for device, cases in groupby(by_case(rows), key=lambda case: case[0].device):
         yield from ("", hardware(device), "")
-        yield "| case | what | ms | x floor | x faster than rival | extra MiB | target |"
-        yield "|---|---|--:|--:|--:|--:|---|"
+        yield "| case | what | ms | x read in turns | x floor | x faster than rival | extra MiB | target |"
+        yield "|---|---|--:|--:|--:|--:|--:|---|"
         for case in cases:
-            floor = floor_of(case)
             rival = min((row.seconds for row in case if row.role == "rival"), default=None)
             for position, row in enumerate(case):
+                floor = floor_of(row, case)
                 cells = (
                     "" if position else row.case,
                     row.name,
                     f"{row.seconds * 1e3:.4g}" if row.seconds < 10 else f"{row.seconds * 1e3:.0f}",
+                    f"{row.seconds / row.read_seconds:.2f}" if row.read_seconds else "",
                     f"{row.seconds / floor:.2f}" if floor else "",
                     f"{rival / row.seconds:.1f}" if rival and row.role == "ours" else "",
                     "" if row.extra_bytes is None else f"{row.extra_bytes / 2**20:.1f}",

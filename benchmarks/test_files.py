@@ -1,4 +1,4 @@
-"""Rules on ten mapped safetensors files, and `dimkrum aggregate` with its write, beside reading them once.
+"""Rules on ten mapped safetensors files, and `dimkrum aggregate` with its write, in turns with reading them.
 
 Each file has 200 MB, or as many as the environment variable DIMKRUM_FILE_MB says. Calls start with the files
 evicted from the page cache, or just read; a row's name says how much of them the cache then held. Memory is
@@ -15,6 +15,7 @@ import statistics
 import sys
 import threading
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -108,17 +109,20 @@ def bench_files(start, paths, pytestconfig):
     """Like `bench`, which can neither prepare the cache before each call nor tell private memory apart."""
     case, prepare = start
 
-    def measure(name, call, role="ours"):
-        shares, peaks, times = [], [], []
+    def measure(name, call):
+        shares, peaks, times, reads = [], [], [], []
         while sum(times) < pytestconfig.getoption("seconds"):
+            prepare()
+            reads.append(timeit.timeit(partial(read_all, paths), number=1))
             prepare()
             shares += map(cached_share, paths)
             peak, seconds = peak_private_memory(call)
             peaks.append(peak)
             times.append(seconds)
-        extra, target = (max(max(peaks) - FILE_BYTES, 0), TARGET) if role == "ours" else (None, None)
-        name += f" ({np.mean(shares):.0%} cached)"
-        ROWS.append(Row(case, "cpu", name, role, statistics.median(times), extra, target))
+        name, extra = f"{name} ({np.mean(shares):.0%} cached)", max(max(peaks) - FILE_BYTES, 0)
+        ROWS.append(
+            Row(case, "cpu", name, "ours", statistics.median(times), extra, TARGET, statistics.median(reads))
+        )
 
     return measure
 
@@ -128,10 +132,6 @@ def check(update, paths, rule):
     # The clients with the smallest scales are the nearest to one another.
     expected = dimkrum.Median()(first_layers).update if rule == "median" else sum(first_layers[:6]) / 6
     torch.testing.assert_close(update["layer0"], expected)
-
-
-def test_read(bench_files, paths):
-    bench_files("read each file once", partial(read_all, paths), role="floor")
 
 
 @pytest.mark.parametrize("rule", ["dim-krum", "multi-krum", "median"])

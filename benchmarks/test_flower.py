@@ -1,8 +1,6 @@
 """`aggregate_train`, from the replies' bytes to the new record's, beside Flower's own strategies."""
 
 import logging
-import statistics
-import timeit
 from functools import lru_cache
 from unittest.mock import patch
 
@@ -16,7 +14,7 @@ from flwr.serverapp import strategy as flower
 
 import dimkrum
 from benchmarks.conftest import ROWS
-from benchmarks.harness import DEVICES, PAPER_D, PAPER_N, Row, Target, peak_memory
+from benchmarks.harness import DEVICES, PAPER_D, PAPER_N, Row, Target, in_turns, peak_memory
 from dimkrum.integrations.flower import RobustStrategy
 from tests.integrations.flower_grid import (
     LocalGrid,
@@ -128,10 +126,7 @@ def test_wrapping(model, name, pytestconfig):
     for key, array in to_weights(calls[2]()).items():
         np.testing.assert_allclose(array, expected[key], atol=1e-5)
 
-    turns = []
-    while len(turns) < 5 or np.sum(turns) < pytestconfig.getoption("seconds"):
-        turns.append([timeit.timeit(call, number=1) for call in calls])
-    rule, step, both = map(statistics.median, zip(*turns, strict=True))
+    rule, step, both = in_turns(calls, pytestconfig.getoption("seconds"))
     ROWS.extend(
         Row(f"Multi-Krum with {name}, {model}", "cpu", title, role, seconds, None, target)
         for title, role, seconds, target in [

@@ -11,7 +11,7 @@ import torch
 import dimkrum
 from benchmarks import cases, conftest, rule_rivals
 from benchmarks.cases import BERT_D, Case
-from benchmarks.harness import DEVICES, PAPER_D, Row, Target
+from benchmarks.harness import DEVICES, ONE_READ, PAPER_D, Row, Target
 from tests.distributions import make_updates
 
 BASE, BERT, SMALL = Case(), Case(d=BERT_D), Case(d=10_000)
@@ -118,7 +118,7 @@ def test_whole_rules(bench, request, device, case, name, row):
     (x, updates), (make, plain), label = cases.inputs(request, case, device), RULES[name], f"{case}, {name}"
     narrow = x[:, : TORCH_GAPS[device] // case.n].float().contiguous()  # torch's time goes by the column
     if row == "read":
-        bench(label, "one read", x.sum, device, "floor")
+        bench(label, ONE_READ, x.sum, device, "floor")
         if name == "MultiKrum":
             cases.add_arithmetic_floor(bench, case, device, label)
     elif row == "dimkrum":
@@ -126,7 +126,13 @@ def test_whole_rules(bench, request, device, case, name, row):
         torch.testing.assert_close(rule(check).update, plain(check))
         target = Target(floor=1.5, rival=4, either=True) if case.d >= 1_000_000 else Target(rival=1)
         bench(
-            label, "dimkrum", lambda: rule(updates), device, target=target, output_bytes=case.bytes // case.n
+            label,
+            "dimkrum",
+            lambda: rule(updates),
+            device,
+            target=target,
+            output_bytes=case.bytes // case.n,
+            read=x.sum,
         )
     else:
         scale = case.d / narrow.shape[1]

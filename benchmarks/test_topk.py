@@ -12,9 +12,9 @@ SCRATCH = 0.05 * Case().bytes
 TARGETS = {
     "cuda": Target(floor=1.3, rival=14, against="CUB", memory=SCRATCH),
     "triton": Target(floor=3, memory=SCRATCH),
-    "cpu": Target(floor=2.5, rival=15, against="numpy", memory=SCRATCH),
+    "cpu": Target(floor=1.5, rival=15, against="numpy", memory=SCRATCH),
 }
-ROUND_TARGETS = {"cuda": Target(floor=2.5, memory=SCRATCH), "cpu": Target(floor=6, memory=SCRATCH)}
+ROUND_TARGETS = {"cuda": Target(floor=2.5, memory=SCRATCH), "cpu": Target(floor=2.5, memory=SCRATCH)}
 ROWS = [
     pytest.param(device, case, row, id=f"{device}-{case.distribution}-{row}")
     for device in DEVICES

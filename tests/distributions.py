@@ -18,6 +18,15 @@ def _one_run(x, generator):
     return x
 
 
+def _client_scales(x, generator):
+    return x * torch.randn(len(x), 1, generator=generator, device=x.device).exp()
+
+
+def _one_far_client(x, generator):
+    x[len(x) // 3] *= 1000
+    return x
+
+
 def _many_magnitudes(x, generator):
     return x * torch.exp2(torch.randint(-140, 100, x.shape, generator=generator, device=x.device))
 
@@ -39,6 +48,8 @@ DISTRIBUTIONS = {
     "sign": lambda x, generator: x.sign(),
     "constant": lambda x, generator: x[:, :1].expand_as(x).clone(),
     "duplicated": _identical_clients,
+    "client-scales": _client_scales,
+    "one-far-client": _one_far_client,
     "one-run": _one_run,
     "hostile": _hostile,
     "many-magnitudes": _many_magnitudes,

@@ -17,21 +17,29 @@ from dimkrum.files.metadata import Metadata
 from dimkrum.updates.arrays import Malformed, as_tensor, brief, describe_array
 
 MAX_HEADER_BYTES = 2048  # 64 dimensions fit
+_USUAL_BYTES = 128  # NumPy pads nearly every header to this
+_USUAL_START = npy_format.magic(1, 0) + (_USUAL_BYTES - 10).to_bytes(2, "little")
 _HEADER_READERS = {(1, 0): npy_format.read_array_header_1_0, (2, 0): npy_format.read_array_header_2_0}
 
 
 def view_npy(buffer: Any) -> np.ndarray:
     """The array in these bytes. Unlike `np.load`, this allocates nothing, whatever the header claims."""
-    head = bytes(buffer[:12])
-    if not head.startswith(npy_format.MAGIC_PREFIX):
-        raise Malformed("is not in the .npy format")
-    length_ends = 10 if head[6:7] == b"\x01" else 12
-    start = length_ends + int.from_bytes(head[8:length_ends], "little")
-    shape, order, dtype, size = _parse_header(bytes(buffer[: min(start, MAX_HEADER_BYTES)]))
+    header, start = buffer[:_USUAL_BYTES], _USUAL_BYTES
+    if type(header) is not bytes or not header.startswith(_USUAL_START):
+        start = _header_bytes(bytes(buffer[:12]))
+        header = bytes(buffer[: min(start, MAX_HEADER_BYTES)])
+    shape, order, dtype, size = _parse_header(header)
     if (held := len(buffer) - start) != size:
         fault = "is truncated" if held < size else "is too long"
         raise Malformed(f"{fault}: it has {held:,} bytes of values for the shape {brief(shape)}")
-    return np.ndarray(shape, dtype, buffer, start, order=order)
+    return np.ndarray(shape, dtype, buffer, start, None, order)
+
+
+def _header_bytes(head: bytes) -> int:
+    if not head.startswith(npy_format.MAGIC_PREFIX):
+        raise Malformed("is not in the .npy format")
+    length_ends = 10 if head[6:7] == b"\x01" else 12
+    return length_ends + int.from_bytes(head[8:length_ends], "little")
 
 
 @lru_cache(maxsize=1024)  # NumPy takes 20 microseconds for each, and every client sends the same ones
@@ -59,10 +67,13 @@ def npy_bytes(array: np.ndarray) -> bytes:
     return b"".join((header.getvalue(), array.ravel("K").data))
 
 
+def mapped_bytes(path: Path) -> np.ndarray:
+    """Writing to them does not change the file. Python's own mmap would hold a descriptor for each client."""
+    return torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8).numpy()
+
+
 def read_npy(path: Path, max_bytes: int) -> Tensor:
-    # Python's own mmap would hold a file descriptor for each client.
-    mapped = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
-    array = view_npy(mapped.numpy())
+    array = view_npy(mapped_bytes(path))
     if not (array.flags.aligned and array.dtype.isnative):  # torch needs a copy of these
         check_unpacked(array.nbytes, max_bytes)
     return as_tensor(array)

@@ -1,9 +1,9 @@
 """Bulyan's selection: Krum again and again, without scoring every client again for each winner.
 
-For any radius t, the sum of a client's `size` smallest distances is at least size * t - sum(max(t - distance, 0)),
-with equality where t is the largest of them. Each client keeps the radius from when it was last scored, so its
-bound follows a departure in one step. Only those whose bound could win are scored again, so the winners are
-exactly those of the plain loop.
+For any radius t, the sum of a client's `size` nearest is at least size * t - sum(max(t - distance, 0)),
+with equality if t is the largest of them. Each client keeps the radius from when it was last scored, so
+its bound follows a departure in one step. Only those whose bound could win are scored again, so the winners
+are exactly those of the plain loop.
 """
 
 from collections.abc import Callable

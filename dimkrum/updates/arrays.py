@@ -1,6 +1,7 @@
 """One tensor or NumPy array from a stranger: whether kernels can read it, and a tensor that shares it."""
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from dimkrum.ops.layout import FLOAT_DTYPES
 
 # Exact types: a subclass may report one shape and hold another, or hold no memory at all.
 TORCH_TYPES = frozenset((Tensor, torch.nn.Parameter))
-_NUMPY_TYPES = frozenset((np.ndarray, np.memmap))
+NUMPY_TYPES = frozenset((np.ndarray, np.memmap))
 
 _NUMPY_DTYPES = {
     (np.dtype(name).kind, np.dtype(name).itemsize): getattr(torch, name)
@@ -55,7 +56,7 @@ def describe_array(array: Any) -> tuple[torch.dtype, torch.device]:
         if not array.data_ptr() and array.numel():
             raise Malformed("has no memory behind it")
         return array.dtype, array.device
-    if type(array) in _NUMPY_TYPES or isinstance(array, np.generic):  # arithmetic on 0-d arrays gives scalars
+    if type(array) in NUMPY_TYPES or isinstance(array, np.generic):  # arithmetic on 0-d arrays gives scalars
         if (dtype := _NUMPY_DTYPES.get((array.dtype.kind, array.dtype.itemsize))) is None:
             raise Malformed(f"has the unsupported dtype {array.dtype.name}")
         return dtype, CPU
@@ -70,3 +71,18 @@ def as_tensor(array: Any) -> Tensor:
     if not (array.flags.aligned and array.dtype.isnative) or min(array.strides, default=0) < 0:
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     return torch.from_dlpack(array)  # unlike from_numpy, this takes read-only memory without a warning
+
+
+class AsTensors(Sequence[Tensor]):
+    """NumPy arrays as tensors. Each costs microseconds and kernels need none, so it is made on demand."""
+
+    __slots__ = ("arrays",)
+
+    def __init__(self, arrays: Sequence[np.ndarray]):
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def __getitem__(self, place: Any) -> Any:
+        return as_tensor(self.arrays[place])

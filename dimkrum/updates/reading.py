@@ -13,6 +13,7 @@ from torch import Tensor
 from dimkrum.ops import Matrix, non_finite_rows
 from dimkrum.ops.shards import Shards
 from dimkrum.updates.arguments import listed_updates, per_client, sorted_ids, stacked_updates, tensor_names
+from dimkrum.updates.arrays import AsTensors
 from dimkrum.updates.cohort import NOT_FINITE, ClientId, Cohort, TooFewClientsError
 from dimkrum.updates.masks import find_masks
 from dimkrum.updates.roles import Roles, assign_roles, shared_storage
@@ -188,7 +189,9 @@ def _not_finite(clients: Sequence[Sequence[Tensor]], places: Sequence[int]) -> l
     return non_finite_rows(Matrix.from_clients(_pick(clients, places))) if places else []
 
 
-def _pick(clients: Sequence[Sequence[Tensor]], places: Sequence[int]) -> Sequence[Sequence[Tensor]]:
+def _pick(clients: Sequence[Sequence[Any]], places: Sequence[int]) -> Sequence[Sequence[Any]]:
+    if type(clients[0]) is AsTensors:
+        return list(map(AsTensors, _pick([own.arrays for own in clients], places)))  # type: ignore[attr-defined]
     if len(places) > 1:
         return list(map(itemgetter(*places), clients))
     return [[tensors[place] for place in places] for tensors in clients]

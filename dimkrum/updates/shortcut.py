@@ -1,63 +1,102 @@
-"""The shortcut for the usual round, where all updates are well-formed torch tensors of one form.
+"""The shortcut for the usual round, where all updates are well formed, of one form, and of one library.
 
-It can only accept. Whatever it does not accept gets its verdict from `describe`, at about 30 times the cost.
+It can only accept. Whatever it does not accept gets its verdict from `describe`, at many times the cost.
 """
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import chain, starmap
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from dimkrum.updates.arrays import TORCH_TYPES
+from dimkrum.updates.arrays import NUMPY_TYPES, TORCH_TYPES, AsTensors
 from dimkrum.updates.structure import Batch, Form, addresses_of, describe
 
 _PLAIN_TYPES = frozenset((*TORCH_TYPES, list, tuple, dict, OrderedDict))
 _is_nested = attrgetter("is_nested")
+_outline = attrgetter("shape", "strides", "dtype")
+_numpy_address = attrgetter("ctypes.data")
 
 
-class _Pattern(NamedTuple):
-    """What one update looked like. It holds none of its tensors."""
+class _Pattern(ABC):
+    """What one update looked like. It holds none of its arrays."""
 
-    form: Form
-    contiguous: bool
-    tensors_of: Callable[[Any], Sequence[Tensor]]  # in the order of the names
-    # The check with which torch.compile reuses its code. In one C++ loop it compares the tensors' types,
-    # layouts, devices, dtypes, shapes and strides with the first update's.
-    matches: Callable[..., bool]
+    def __init__(self, form: Form):
+        self._form, self._arrays_of = form, _reader(form)
 
-    @classmethod
-    def of(cls, update: Any) -> "_Pattern | None":
-        form, tensors = describe(update)
-        if not TORCH_TYPES.issuperset(map(type, tensors)) or any(map(Tensor.is_neg, tensors)):
-            return None
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[call-arg]
-        return cls(form, all(map(Tensor.is_contiguous, tensors)), _reader(form), guards.check)
+    @staticmethod
+    def of(update: Any) -> "_Pattern | None":
+        form, arrays = describe(update)
+        if TORCH_TYPES.issuperset(map(type, arrays)) and not any(map(Tensor.is_neg, arrays)):
+            return _TorchPattern(form, arrays)
+        if NUMPY_TYPES.issuperset(map(type, arrays)) and all(map(_is_plain, arrays)):
+            return _NumpyPattern(form, arrays)
+        return None
 
     def batch(self, updates: Sequence[Any]) -> Batch | None:
-        keys = self.form.style.keys
+        keys = self._form.style.keys
         # A majority settles the order of the keys.
         if len(keys) > 1 and not all(tuple(update) == keys for update in updates[: len(updates) // 2 + 1]):
             return None
         try:
-            rows = list(map(self.tensors_of, updates))
+            rows = list(map(self._arrays_of, updates))
         except KeyError:
             return None
-        # `matches` would abort the process on a tensor without strides. Such a one is nested, or has no
+        return self._batch_of(rows)
+
+    @abstractmethod
+    def _batch_of(self, rows: list[Sequence[Any]]) -> Batch | None:
+        """From each update's arrays, in the order of the names."""
+
+
+class _TorchPattern(_Pattern):
+    def __init__(self, form: Form, tensors: list[Tensor]):
+        super().__init__(form)
+        self._contiguous = all(map(Tensor.is_contiguous, tensors))
+        # The check with which torch.compile reuses its code. In one C++ loop it compares the tensors' types,
+        # layouts, devices, dtypes, shapes and strides with the first update's.
+        self._matches = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[call-arg]
+
+    def _batch_of(self, rows: list[Sequence[Any]]) -> Batch | None:
+        if type(rows[0][0]) not in TORCH_TYPES:  # another pattern may fit
+            return None
+        # `_matches` would abort the process on a tensor without strides. Such a one is nested, or has no
         # address, and then this raises.
         addresses = addresses_of(rows)
-        if any(map(_is_nested, chain.from_iterable(rows))) or not all(starmap(self.matches, rows)):
+        if any(map(_is_nested, chain.from_iterable(rows))) or not all(starmap(self._matches, rows)):
             return None
         if not addresses.all() and any(
             rows[row][place].numel() for row, place in np.argwhere(addresses == 0)
         ):
             return None
-        return Batch(self.form, rows, addresses, self.contiguous)
+        return Batch(self._form, rows, addresses, self._contiguous)
+
+
+class _NumpyPattern(_Pattern):
+    def __init__(self, form: Form, arrays: list[np.ndarray]):
+        super().__init__(form)
+        self._outlines = list(map(_outline, arrays))
+        self._item_bytes = np.array([array.itemsize for array in arrays])
+        self._has_values = np.array([array.size > 0 for array in arrays])
+
+    def _batch_of(self, rows: list[Sequence[Any]]) -> Batch | None:
+        for row in rows:
+            if not NUMPY_TYPES.issuperset(map(type, row)) or list(map(_outline, row)) != self._outlines:
+                return None
+        addresses = addresses_of(rows, _numpy_address) * self._has_values  # as in torch, 0 without values
+        if (addresses % self._item_bytes).any():
+            return None
+        return Batch(self._form, list(map(AsTensors, rows)), addresses, contiguous=True)
+
+
+def _is_plain(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative
 
 
 def batch_if_alike(updates: Sequence[Any]) -> Batch | None:

@@ -1,7 +1,7 @@
 """The names, shapes and dtypes of an update, found without reading its values."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
@@ -143,9 +143,11 @@ def _open(update: Any) -> tuple[Nesting, type | None, tuple[str, ...], tuple[Nam
     return "state dict", container, keys, names, list(map(update.__getitem__, names))
 
 
-def addresses_of(updates: Sequence[Sequence[Tensor]]) -> np.ndarray:
+def addresses_of(
+    updates: Sequence[Sequence[Any]], address_of: Callable[[Any], int] = Tensor.data_ptr
+) -> np.ndarray:
     shape = len(updates), len(updates[0])
-    addresses = map(Tensor.data_ptr, chain.from_iterable(updates))
+    addresses = map(address_of, chain.from_iterable(updates))
     return np.fromiter(addresses, np.int64, shape[0] * shape[1]).reshape(shape)
 
 

@@ -74,7 +74,9 @@ class QueuedDistances:
         self._plan, size, needed = plan_batches(
             matrix.n, matrix.total_d, k, wide, matrix.scratch_bytes, may_prune
         )
-        memory = matrix.workspace.take_scratch(needed, matrix.device, self._context.stream, self._plan.by_outliers)
+        memory = matrix.workspace.take_scratch(
+            needed, matrix.device, self._context.stream, self._plan.by_outliers
+        )
         for batch, split, row, partner in (
             ((matrix, 0, 0, 0),) if size == matrix.n else _batches(matrix, size)
         ):
