@@ -6,6 +6,8 @@
 //            and counts ties. For small K, `high` is infinity and nearly every gap fails one comparison;
 //   select   proves from the counts that the bracket held, and finishes the sum among the candidates.
 //
+// With `by_outliers`, the CPU scans in another way (cpu/outliers.cpp), and may raise `low` as it goes (cpu/pruning.h).
+//
 // The sample decides only the time: a pair whose bracket failed is marked, and is never given a value.
 // dimkrum/ops/topk/plan.py chooses every size.
 #pragma once

@@ -123,6 +123,16 @@ def test_ties_and_awkward_keys_can_be_saved(tmp_path):
         assert_same(files.load(tmp_path / f"out{ending}"), update)
 
 
+def test_safetensors_of_any_dtype_and_shape_are_the_librarys(tmp_path):
+    dtypes = torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool
+    shapes = (), (0, 3), (5,), (3, 1, 2)
+    tensors = {f"{dtype} {shape}": torch.randn(shape).to(dtype) for dtype in dtypes for shape in shapes}
+    save_file(tensors, path := tmp_path / "a.safetensors")
+    loaded = files.load(path)
+    torch.testing.assert_close(dict(loaded), load_file(path), rtol=0, atol=0)
+    assert all(own.untyped_storage().nbytes() == own.nbytes for own in loaded.values())  # as when saved again
+
+
 def test_unpadded_safetensors_header_gives_aligned_tensors(tmp_path):
     header = {"w": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}
     write_safetensors(tmp_path / "a.safetensors", header, np.arange(3, dtype="f4").tobytes(), padding=1)

@@ -67,6 +67,33 @@ def test_the_network_sorts_every_size(backend):
         check_all(stacked(x, backend), x, backend, (n - 1) // 3, n // 2 + 1)
 
 
+@each_dtype
+@pytest.mark.parametrize("n", [17, 40, 64, 65, 128, 301])
+@pytest.mark.parametrize("kind", ["gaussian", "sparse", "many-magnitudes", "whole-weights"])
+def test_the_median_of_many_rows_is_exact(backend, kind, n, dtype):
+    """On a CPU, these counts lie on both sides of the change from sorting halves to counting bits."""
+    if backend.name == "triton":
+        pytest.skip("it has one kernel for all order statistics")
+    x, limits = (
+        make_updates(kind.replace("whole-weights", "gaussian"), n, 333, torch.float64),
+        torch.finfo(dtype),
+    )
+    if kind == "whole-weights":  # only the last bits differ
+        x = x[0] * (1 + 20 * limits.eps * x)
+    x[:, :3] = x[:, :3].sign() * torch.tensor(
+        [0, limits.max, limits.smallest_normal * limits.eps], dtype=x.dtype
+    )
+    x = x.clamp(-limits.max, limits.max).to(dtype)
+    matrix, ordered = in_pieces(x, backend), x.double().sort(0).values
+    lower = ops.median(matrix, lower=True, backend=backend.name)
+    assert torch.equal(lower[0].double(), ordered[(n - 1) // 2])
+    middle = ordered[n // 2] if n % 2 else ordered[n // 2 - 1] / 2 + ordered[n // 2] / 2
+    assert_rounds_to(ops.median(matrix, backend=backend.name), middle.numpy(), backend, 1e-323)
+    x[n // 2, -1] = torch.nan
+    with pytest.raises(ops.NonFiniteRows):
+        ops.median(stacked(x, backend), backend=backend.name)
+
+
 @settings(max_examples=8)
 @given(st.sampled_from(sorted(DISTRIBUTIONS)), st.integers(1, 600), st.integers(0, 99))
 def test_any_values(backend, distribution, d, seed):

@@ -27,6 +27,15 @@ def sample_seed(monkeypatch):
     return seed
 
 
+@pytest.fixture(autouse=True)
+def scan_by_tiles(monkeypatch):
+    """The CPU's scan by outliers has its tests in test_topk_many_clients.py."""
+    monkeypatch.setattr(plan, "MANY_CLIENTS", math.inf)
+    plan.plan_batches.cache_clear()
+    yield
+    plan.plan_batches.cache_clear()
+
+
 @pytest.fixture
 def fallbacks(monkeypatch):
     calls, select = [], fallback.kth_largest_key

@@ -93,6 +93,20 @@ def test_the_shortcut_takes_clean_tensors_and_agrees_with_the_full_check(form, d
     assert batch_if_alike(updates).form == describe(updates[-1])[0]
 
 
+def test_the_shortcut_takes_plain_numpy_arrays_and_no_others():
+    def layers(row):
+        return [row[:6].reshape(2, 3), np.array(row[6]), row[:0], read_only(torch.from_numpy(row[7:11]))]
+
+    updates = list(map(layers, random_rows().numpy()))
+    batch = batch_if_alike(updates)
+    assert batch.form == describe(updates[-1])[0]
+    assert batch.addresses.tolist() == [[tensor.data_ptr() for tensor in own] for own in batch.tensors]
+    last = updates[-1][-1]
+    unlike = last[::-1], last.astype(">f4"), last.view(np.int32), last[:3], np.ma.array(last), torch.ones(4)
+    for array in (*unlike, unaligned(torch.ones(4))):
+        assert batch_if_alike([*updates, [*updates[0][:-1], array]]) is None
+
+
 def test_mapped_and_read_only_arrays_are_read_in_place(tmp_path):
     x = random_rows()
     np.save(tmp_path / "x.npy", x.numpy())

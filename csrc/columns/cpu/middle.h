@@ -1,7 +1,7 @@
 // The one or two middle values of each column, without sorting it. No input is slower than another.
 //
-// Both finders take kVectors neighbouring vectors of n rows, `stride` vectors apart, and call meanwhile(turn) for
-// each of kTurns turns. The upper value is found only if asked for, and n is then even.
+// Both finders take kVectors neighbouring vectors of n rows, `stride` vectors apart, and call meanwhile()
+// kTurns times. The upper value is found only if asked for, and n is then even.
 #pragma once
 
 #include <limits>
@@ -30,9 +30,9 @@ class MiddleOfHalves {
   DIMKRUM_INLINE void find(const Vec<Work>* values, int64_t stride, Vec<Work>* sorted, bool, Middle<Work>* found,
                            Meanwhile meanwhile) const {
     const int64_t split = half_ + odd_;
-    meanwhile(0);
+    meanwhile();
     longer_.sort(values, stride, sorted);
-    meanwhile(1);
+    meanwhile();
     shorter_.sort(values + split * stride, stride, sorted + split);
     const Vec<Work>*rising = sorted + odd_, *falling = sorted + split + half_ - 1;
     Vec<Work> lower = odd_ ? sorted[0] : min_of(*rising, *falling), upper = max_of(*rising, *falling);
@@ -74,11 +74,11 @@ class MiddleByCounting {
       unrolled<kDigits>([&](int place) DIMKRUM_INLINE_LAMBDA { digits[place * n + row] = own[place]; });
     }
     Digits lower[kDigits];
-    for (int place = kDigits - 1, turn = 0; place >= 0; --place) {
+    for (int place = kDigits - 1; place >= 0; --place) {
       Digits* own = digits + place * n;
       Digits digit = Digits{} + kLeast;
       for (int bit = kDigitBits - 1; bit >= 0; --bit) {
-        meanwhile(turn++);
+        meanwhile();
         const Digits trial = digit ^ int16_t(1 << bit);
         digit = count_below(own, trial) > int16_t((n - 1) / 2) ? digit : trial;
       }
@@ -112,7 +112,9 @@ class MiddleByCounting {
   // Between a float's digits and signed ones that sort as it does. It keeps the sign, so it is its own inverse.
   DIMKRUM_INLINE static void reorder(Digits (&digits)[kDigits], Digits top) {
     const Digits negative = top >> (kDigitBits - 1);
-    unrolled<kDigits>([&](int place) DIMKRUM_INLINE_LAMBDA { digits[place] ^= place == kDigits - 1 ? negative & kMost : negative ^ kLeast; });
+    unrolled<kDigits>([&](int place) DIMKRUM_INLINE_LAMBDA {
+      digits[place] ^= place == kDigits - 1 ? negative & kMost : negative ^ kLeast;
+    });
   }
 
   DIMKRUM_INLINE Digits count_below(const Digits* digits, Digits trial) const {

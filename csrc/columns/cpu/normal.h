@@ -93,7 +93,9 @@ const float* draw_normal(uint64_t seed, int64_t first, int64_t count, float* buf
     }
   const auto for_each_couple = [&](auto visit) DIMKRUM_INLINE_LAMBDA {
     for (float* half = buffer; half < end; half += 2 * kCounters)
-      unrolled<kCounters / kLanes<float>>([&](int v) DIMKRUM_INLINE_LAMBDA { visit(half + v * kLanes<float>), meanwhile(); });
+      unrolled<kCounters / kLanes<float>>([&](int v) DIMKRUM_INLINE_LAMBDA {
+        visit(half + v * kLanes<float>), meanwhile();
+      });
   };
   for_each_couple([](float* at) DIMKRUM_INLINE_LAMBDA { simd::store_bytes(at, radius(simd::load_bytes<Words>(at))); });
   for_each_couple([](float* at) DIMKRUM_INLINE_LAMBDA {

@@ -79,20 +79,23 @@ bool mean_of_middle(const Block& block, Limits limits, int64_t length, Output ou
   return map_spans(block, limits, 2 * n, allocate, [&, length](auto& buffers, int64_t first, int64_t last) {
     Panel<Work> panel = std::get<0>(buffers);
     Wide* means = std::get<2>(buffers);
+    const double share = 1.0 / length;
     const int64_t rows_per_turn = ceil_div(n, num_vectors / kVectors * Finder::kTurns);
     bool finite = true;
     for (; first < last; first += panel.width()) {
       const int64_t count = min_of(panel.width(), last - first);
       finite &= panel.template fill<true>(block, first, first + count, 0, n);
       int64_t fetched = 0;
-      const auto prefetch = [&](int) DIMKRUM_INLINE_LAMBDA { panel.prefetch_rows(fetched, min_of(fetched + rows_per_turn, n)), fetched += rows_per_turn; };
+      const auto prefetch = [&]() DIMKRUM_INLINE_LAMBDA {
+        panel.prefetch_rows(fetched, min_of(fetched + rows_per_turn, n)), fetched += rows_per_turn;
+      };
       for (int64_t index = 0; index * kLanes<Work> < count; index += kVectors) {
         Middle<Work> found[kVectors];
         finder.find(panel.row(0) + index, panel.stride(), std::get<1>(buffers), length == 2, found, prefetch);
         for (int v = 0; v < kVectors; ++v)
           for (int part = 0; part < kParts; ++part)
             means[(index + v) * kParts + part] =
-                mean_of(reinterpret_cast<const Work*>(&found[v]) + part * kLanes<double>, 2, {0, length}, length == 2 ? 0.5 : 1);
+                mean_of(reinterpret_cast<const Work*>(&found[v]) + part * kLanes<double>, 2, {0, length}, share);
       }
       write_results(out, first - block.start, means, count);
     }
@@ -103,7 +106,8 @@ bool mean_of_middle(const Block& block, Limits limits, int64_t length, Output ou
 template <class Work>
 bool run_in(const Block& block, Limits limits, Window window, Output out) {
   const int64_t n = block.num_clients;
-  if (n <= kMostSorted || window.first != (n - 1) / 2 || window.length > 2 - n % 2) return mean_by_sorting<Work>(block, limits, window, out);
+  if (n <= kMostSorted || window.first != (n - 1) / 2 || window.length > 2 - n % 2)
+    return mean_by_sorting<Work>(block, limits, window, out);
   if (n <= kMostHalved) return mean_of_middle<Work, MiddleOfHalves<Work>>(block, limits, window.length, out);
   return mean_of_middle<Work, MiddleByCounting<Work>>(block, limits, window.length, out);
 }

@@ -48,7 +48,9 @@ struct KeyLanes {
 
   // The sum of the lanes, in 64 bits.
   template <class V>
-  DIMKRUM_INLINE static uint64_t total(V vector) { return sum_lanes(__builtin_convertvector(vector, simd::Vec<uint64_t, kLanes>)); }
+  DIMKRUM_INLINE static uint64_t total(V vector) {
+    return sum_lanes(__builtin_convertvector(vector, simd::Vec<uint64_t, kLanes>));
+  }
 
   // Calls visit(keys) over an array. Lanes past its end are zero.
   template <class Visit>

@@ -3,18 +3,22 @@
 // A task is a tile of up to 64 x 64 clients over a range of columns, taken a step at a time:
 //
 //   load     copies the step, and takes a weighted mean of each column as its centre;
-//   list     transposes it, and lists the few values that lie beyond their client's reach (reaches.h);
-//   compare  takes each such outlier against its whole column, and stages the gaps that pass their limits.
+//   mark     transposes it, and marks the few values that lie beyond their client's reach (reaches.h);
+//   compare  takes each such outlier against its whole column, and marks the gaps that pass their limits;
+//   log      sends those gaps on their way to their pairs (survivors.h).
 //
-// A pair of near twins would leave both no reach, so it is compared directly in every column. So are all pairs in
-// a step with many outliers, which bounds the cost of any input.
+// These are separate loops because each is a long chain of operations, and a processor overlaps only a few at a time.
+//
+// A close pair is compared directly in every column. So are all pairs in a step that is crowded with outliers,
+// which bounds the cost of any input.
 #include "topk/cpu/outliers.h"
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <vector>
 
+#include "topk/cpu/prefetcher.h"
+#include "topk/cpu/reaches.h"
 #include "topk/cpu/survivors.h"
 #include "topk/cpu/transpose.h"
 
@@ -24,24 +28,7 @@ namespace {
 using simd::kLineBytes;
 
 constexpr int64_t kRangeColumns = 1 << 15;  // after which reaches catch up with the limits
-constexpr unsigned kStep = 64, kStretchBytes = 1024;
-
-// Fetches the rows' next stretch a line at a time, between pieces of arithmetic: bursts of four lines were a tenth
-// slower. Each step takes the whole stretch of a few rows, since memory is slow to serve a little of each of many.
-struct Prefetcher {
-  static constexpr unsigned kLinesPerRow = kStretchBytes / kLineBytes;
-  const uintptr_t* stretches;
-  unsigned line, last_line;
-
-  DIMKRUM_INLINE void take_turn() {
-    if (line == last_line) return;
-    __builtin_prefetch(reinterpret_cast<const void*>(stretches[line / kLinesPerRow] + line % kLinesPerRow * kLineBytes), 0, 0);
-    ++line;
-  }
-  DIMKRUM_INLINE void finish() {
-    while (line != last_line) take_turn();
-  }
-};
+constexpr unsigned kStep = 64;  // columns
 
 template <class Work>
 class OutlierScan : KeyLanes<Work> {
@@ -52,33 +39,31 @@ class OutlierScan : KeyLanes<Work> {
 
   static constexpr unsigned kStepVectors = kStep / kLanes, kHeld = min_of(kStepVectors, 8u);
   static constexpr unsigned kUnit = max_of(kLanes, 8);  // of the clients in a column
-  static constexpr Work kCloseShare = 0.4;  // of the sum of two spreads, under which a pair's limit makes it close
   static constexpr float kPairsPerOutlier = 2.5;  // whose direct comparison over a step costs as much
   static constexpr unsigned kLookEvery = 8;
 
  public:
   void begin(const Job& job, Tile tile) {
     places_ = Places::of(tile), num_pairs_ = 0;
-    places_.for_each([&](unsigned place) { spreads_[place] = job.spread<Work>(places_.client(place)); });
     places_.for_each_pair([&](unsigned a, unsigned b) { all_pairs_[num_pairs_++] = {uint8_t(a), uint8_t(b)}; });
     survivors_.begin(job, places_);
   }
 
   template <class Stored>
-  void run(const Block& block, int64_t first, int64_t last) {
-    plan_range();
+  void run(const Block& block, const Job& job, int64_t first, int64_t last) {
+    reaches_.decide(job, places_, survivors_.limits);
+    for (unsigned place = 0; place < kPlaces; ++place)
+      if (!reaches_.is_live[place]) std::fill_n(rows_[place], kStep, 0);
     block.for_each_run(first, last, [&](int64_t segment, int64_t offset, int64_t, int64_t count) {
-      constexpr unsigned kStepsPerStretch = kStretchBytes / (kStep * sizeof(Stored));
       const Stored* rows[kPlaces];
-      uintptr_t stretches[kPlaces];
-      for (unsigned i = 0; i < num_live_; ++i) rows[i] = block.values<Stored>(segment, places_.client(live_[i])) + offset;
+      for (unsigned i = 0; i < reaches_.num_live; ++i)
+        rows[i] = block.values<Stored>(segment, places_.client(reaches_.live[i])) + offset;
       for (int64_t at = 0; at < count; at += kStep) {
-        const unsigned step = at / kStep % kStepsPerStretch, num_lines = num_live_ * Prefetcher::kLinesPerRow;
-        if (step == 0)
-          for (unsigned i = 0; i < num_live_; ++i) stretches[i] = uintptr_t(rows[i] + at) + kStretchBytes + kLineBytes - 1;
-        prefetcher_ = {stretches, step * num_lines / kStepsPerStretch, (step + 1) * num_lines / kStepsPerStretch};
+        aim_prefetcher(rows, at);
         if (at + kStep <= count)
-          load([&rows, at](unsigned i, unsigned column) DIMKRUM_INLINE_LAMBDA { return simd::load<Work>(rows[i] + at + column); });
+          load([&rows, at](unsigned i, unsigned column) DIMKRUM_INLINE_LAMBDA {
+            return simd::load<Work>(rows[i] + at + column);
+          });
         else  // zeros fill the step, and their gaps pass no limit
           load([&, rest = count - at](unsigned i, unsigned column) {
             return column < rest ? simd::load_first<Work>(rows[i] + at + column, rest - column) : Values{};
@@ -91,42 +76,14 @@ class OutlierScan : KeyLanes<Work> {
   void end() { survivors_.end(); }
 
  private:
-  struct PlacePair { uint8_t a, b; };
-
-  // Limits only rise, so what is decided here holds for the range.
-  void plan_range() {
-    bool is_live[kPlaces] = {};  // a client that is not finite has no pair left, and would spoil the centre
-    num_close_ = 0;
-    std::fill_n(&reaches_.limits[0][0], kPlaces * kSide, F::kMagnitude);
-    places_.for_each_pair([&](unsigned a, unsigned b) {
-      const Key limit = survivors_.limits[pair_number(a, b)];
-      if (limit == F::kMagnitude) return;
-      is_live[a] = is_live[b] = true;
-      if (bit_cast<Work>(limit) < kCloseShare * spreads_[a] + kCloseShare * spreads_[b]) close_pairs_[num_close_++] = {uint8_t(a), uint8_t(b)};
-      else reaches_.limits[a][b % kSide] = reaches_.limits[b][a] = limit;
-    });
-    reaches_.share_out(places_, spreads_);
-    num_live_ = 0;
-    for (unsigned place = 0; place < kPlaces; ++place) {
-      if (is_live[place]) live_[num_live_++] = place;
-      else reaches_.reaches[place] = bit_cast<Work>(F::kMagnitude), std::fill_n(rows_[place], kStep, 0);
-    }
-    weigh_clients();
-  }
-
-  // By the inverse of the variance, so that a far client does not drag the centre.
-  void weigh_clients() {
-    if (!num_live_) return;
-    const auto spread = [&](unsigned i) { return double(spreads_[live_[i]]); };
-    unsigned best = 0;
-    for (unsigned i = 0; i < num_live_; ++i) best = spread(i) < spread(best) ? i : best;
-    double shares[kPlaces], total = 0;
-    for (unsigned i = 0; i < num_live_; ++i) {
-      // Clients with no spread may have no reach either, so one of them must be the centre exactly.
-      const double ratio = spread(best) > 0 ? spread(best) / spread(i) : i == best;
-      total += shares[i] = ratio > 0x1p-20 ? ratio * ratio : 0;
-    }
-    for (unsigned i = 0; i < num_live_; ++i) weights_[i] = shares[i] / total;
+  template <class Stored>
+  DIMKRUM_INLINE void aim_prefetcher(const Stored* const* rows, int64_t at) {
+    constexpr unsigned kSteps = Prefetcher::kStretchBytes / (kStep * sizeof(Stored));
+    const unsigned step = at / kStep % kSteps, num_lines = reaches_.num_live * Prefetcher::kLinesPerRow;
+    if (step == 0)
+      for (unsigned i = 0; i < reaches_.num_live; ++i)
+        stretches_[i] = uintptr_t(rows[i] + at) + Prefetcher::kStretchBytes + kLineBytes - 1;
+    prefetcher_ = {stretches_, step * num_lines / kSteps, (step + 1) * num_lines / kSteps};
   }
 
   // read(i, column) gives a vector of the i-th live client.
@@ -134,12 +91,12 @@ class OutlierScan : KeyLanes<Work> {
   __attribute__((noinline)) void load(Read read) {
     for (unsigned first = 0; first < kStep; first += kHeld * kLanes) {
       Values centre[kHeld] = {};
-      for (unsigned i = 0, num_live = num_live_; i < num_live; ++i) {
-        Values* to = reinterpret_cast<Values*>(rows_[live_[i]] + first);
-        const Work weight = weights_[i];
+      for (unsigned i = 0, num_live = reaches_.num_live; i < num_live; ++i) {
+        Values* to = reinterpret_cast<Values*>(rows_[reaches_.live[i]] + first);
+        const Work weight = reaches_.weights[i];
         unrolled<kHeld>([&](int v) DIMKRUM_INLINE_LAMBDA { centre[v] += weight * (to[v] = read(i, first + v * kLanes)); });
       }
-      unrolled<kHeld>([&](int v) DIMKRUM_INLINE_LAMBDA { reinterpret_cast<Values*>(centre_ + first)[v] = centre[v]; });
+      unrolled<kHeld>([&](int v) DIMKRUM_INLINE_LAMBDA { simd::store_bytes(centre_ + first + v * kLanes, centre[v]); });
     }
   }
 
@@ -150,7 +107,7 @@ class OutlierScan : KeyLanes<Work> {
       unsigned num_outliers = 0;
       for (unsigned side = 0; side < places_.num_sides; ++side)
         with_vectors(side, [&](auto vectors) { num_outliers += mark_outliers<vectors()>(side); });
-      crowded = kPairsPerOutlier * num_outliers + num_close_ > num_pairs_;
+      crowded = kPairsPerOutlier * num_outliers + reaches_.num_close > num_pairs_;
     }
     crowded_run_ = crowded ? crowded_run_ + 1 : 0;
     if (crowded) {
@@ -161,7 +118,7 @@ class OutlierScan : KeyLanes<Work> {
         with_vectors(places_.other_side(side), [&](auto vectors) { compare_outliers<vectors()>(side, count); });
         log_survivors(side, count);
       }
-      if (num_close_) compare_directly(close_pairs_, num_close_);
+      if (reaches_.num_close) compare_directly(reaches_.close_pairs, reaches_.num_close);
     }
     prefetcher_.finish();
   }
@@ -276,7 +233,9 @@ class OutlierScan : KeyLanes<Work> {
       for (; pair != end && pair->a == a; ++pair) {
         const size_t b = pair->b;
         const Keys limit = L::all(survivors_.limits[a * kSide + b % kSide]);
-        const auto gaps = [&](int v) DIMKRUM_INLINE_LAMBDA { return L::gaps(own[v], simd::load<Work>(rows_[b] + v * kLanes)); };
+        const auto gaps = [&](int v) DIMKRUM_INLINE_LAMBDA {
+          return L::gaps(own[v], simd::load<Work>(rows_[b] + v * kLanes));
+        };
         Keys most{};
         unrolled<kStepVectors>([&](int v) DIMKRUM_INLINE_LAMBDA { most = max_of(most, gaps(v)); });
         prefetcher.take_turn();
@@ -304,13 +263,12 @@ class OutlierScan : KeyLanes<Work> {
   uint64_t marks_[2][kStep], passed_[kStep * kSide];
   uint32_t outliers_[(kStep + 1) * kSide];
   CentreReaches<Work> reaches_;
-  Work spreads_[kPlaces], weights_[kPlaces];
-  unsigned live_[kPlaces];
-  PlacePair all_pairs_[kSide * kSide], close_pairs_[kSide * kSide];
+  PlacePair all_pairs_[kSide * kSide];
   Survivors<Work> survivors_;
   Places places_;
   Prefetcher prefetcher_;
-  unsigned num_live_, num_pairs_, num_close_, crowded_run_ = 0;
+  uintptr_t stretches_[kPlaces];
+  unsigned num_pairs_, crowded_run_ = 0;
 };
 
 template <class Work>
@@ -341,7 +299,7 @@ void scan_tiles(const Block& block, const Job& job, const Context& context) {
       const int64_t first = block.start + task % num_ranges * range;
       dispatch_dtype(block.dtype, [&](auto stored) {
         if constexpr (sizeof stored <= sizeof(Work))
-          scan.template run<decltype(stored)>(block, first, min_of(first + range, block.stop));
+          scan.template run<decltype(stored)>(block, job, first, min_of(first + range, block.stop));
       });
     }
     if (tile >= 0) scan.end();

@@ -36,7 +36,9 @@ class PrunedCandidates : KeyLanes<Work> {
   PrunedCandidates(const PrunedCandidates&) = delete;
 
   // Only keys above it need to be added. K ties prove all that ties can.
-  Key limit() const { return record_.nonfinite ? F::kMagnitude : record_.low - (record_.low > 0 && record_.at_low < job_.k); }
+  Key limit() const {
+    return record_.nonfinite ? F::kMagnitude : record_.low - (record_.low > 0 && record_.at_low < job_.k);
+  }
 
   // `differences` has zeros up to a whole vector.
   void add(const Work* differences, int count) {

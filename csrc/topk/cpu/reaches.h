@@ -6,43 +6,10 @@
 
 #include <algorithm>
 
+#include "topk/cpu/places.h"
 #include "topk/cpu/screen.h"
 
 namespace dimkrum::topk {
-
-// A tile's rows take the places from 0, and its partners those from kSide, unless they are the same clients.
-constexpr unsigned kSide = 64, kPlaces = 2 * kSide;
-
-// Numbers the pair of two places, which come in either order.
-DIMKRUM_INLINE unsigned pair_number(unsigned a, unsigned b) { return min_of(a, b) * kSide + max_of(a, b) % kSide; }
-
-struct Places {
-  unsigned num_sides, first_client[2], count[2];
-
-  static Places of(Tile tile) {
-    return {tile.diagonal() ? 1u : 2u, {unsigned(tile.first_row), unsigned(tile.first_partner)},
-            {unsigned(tile.num_rows), unsigned(tile.num_partners)}};
-  }
-
-  int client(unsigned place) const { return first_client[place / kSide] + place % kSide; }
-  int64_t pair_index(const Job& job, unsigned a, unsigned b) const {
-    return job.pair_index(client(min_of(a, b)), client(max_of(a, b)));
-  }
-  unsigned other_side(unsigned side) const { return num_sides - 1 - side; }
-
-  template <class Visit>
-  DIMKRUM_INLINE void for_each(Visit visit) const {
-    for (unsigned side = 0; side < num_sides; ++side)
-      for (unsigned place = side * kSide; place < side * kSide + count[side]; ++place) visit(place);
-  }
-
-  template <class Visit>
-  DIMKRUM_INLINE void for_each_pair(Visit visit) const {
-    const unsigned first = other_side(0) * kSide, last = first + count[1];
-    for (unsigned a = 0; a < count[0]; ++a)
-      for (unsigned b = max_of(first, a + 1); b < last; ++b) visit(a, b);
-  }
-};
 
 template <class Work>
 class CentreReaches : KeyLanes<Work> {
@@ -51,16 +18,47 @@ class CentreReaches : KeyLanes<Work> {
   using L::kLanes;
   using Values = simd::Vec<Work>;
   static constexpr Work kLargest = std::numeric_limits<Work>::max();
+  static constexpr Work kCloseShare = 0.4;  // of two spreads. Independent clients' limits are above half.
   static constexpr int kRounds = 4;
 
  public:
-  // For each place and each client of the other side. A pair that is left out has kMagnitude.
+  // For each place and each client of the other side. A pair that is close, or not finite, has kMagnitude.
   alignas(simd::kLineBytes) Key limits[kPlaces][kSide];
   alignas(simd::kLineBytes) Work reaches[kPlaces];
+  // Near twins, whose limit would leave both no reach.
+  PlacePair close_pairs[kSide * kSide];
+  // The places that have a finite pair left, and their weights. Another would spoil the centre.
+  unsigned live[kPlaces];
+  Work weights[kPlaces];
+  bool is_live[kPlaces];
+  unsigned num_close, num_live;
 
-  void share_out(const Places& places, const Work* spreads) {
+  // `pair_limits` go by pair_number. They only rise, so what is decided here stays safe.
+  void decide(const Job& job, const Places& places, const Key* pair_limits) {
+    places.for_each([&](unsigned place) { spreads_[place] = job.spread<Work>(places.client(place)); });
+    std::fill_n(is_live, kPlaces, false);
+    for (auto& own : limits) std::fill_n(own, kSide, F::kMagnitude);
+    num_close = num_live = 0;
+    places.for_each_pair([&](unsigned a, unsigned b) {
+      const Key limit = pair_limits[pair_number(a, b)];
+      if (limit == F::kMagnitude) return;
+      is_live[a] = is_live[b] = true;
+      const bool is_close = bit_cast<Work>(limit) < kCloseShare * spreads_[a] + kCloseShare * spreads_[b];
+      if (is_close) close_pairs[num_close++] = {uint8_t(a), uint8_t(b)};
+      else limits[a][b % kSide] = limits[b][a] = limit;
+    });
+    share_out(places);
+    for (unsigned place = 0; place < kPlaces; ++place) {
+      if (is_live[place]) live[num_live++] = place;
+      else reaches[place] = bit_cast<Work>(F::kMagnitude);  // which no key exceeds
+    }
+    weigh_clients();
+  }
+
+ private:
+  void share_out(const Places& places) {
     std::fill_n(reaches, kPlaces, 0);
-    places.for_each([&](unsigned place) { reaches[place] = spreads[place] / 2; });
+    places.for_each([&](unsigned place) { reaches[place] = spreads_[place] / 2; });
     // Reaches grow together, each until it meets its tightest pair, so that clients of any scales get even shares.
     for (int round = 0; round < kRounds; ++round) {
       Work grown[kPlaces] = {};
@@ -77,7 +75,21 @@ class CentreReaches : KeyLanes<Work> {
     });
   }
 
- private:
+  // By the inverse of the variance, so that a far client does not drag the centre.
+  void weigh_clients() {
+    if (!num_live) return;
+    const auto spread = [&](unsigned i) { return double(spreads_[live[i]]); };
+    unsigned best = 0;
+    for (unsigned i = 0; i < num_live; ++i) best = spread(i) < spread(best) ? i : best;
+    double shares[kPlaces], total = 0;
+    for (unsigned i = 0; i < num_live; ++i) {
+      // Clients with no spread may have no reach either, so one of them must be the centre exactly.
+      const double ratio = spread(best) > 0 ? spread(best) / spread(i) : i == best;
+      total += shares[i] = ratio > 0x1p-20 ? ratio * ratio : 0;
+    }
+    for (unsigned i = 0; i < num_live; ++i) weights[i] = shares[i] / total;
+  }
+
   template <class Allowed>
   DIMKRUM_INLINE Work least_over_partners(const Places& places, unsigned place, Allowed allowed) const {
     const unsigned side = places.other_side(place / kSide);
@@ -91,6 +103,8 @@ class CentreReaches : KeyLanes<Work> {
     simd::store_bytes(lanes, least);
     return *std::min_element(lanes, lanes + kLanes);
   }
+
+  Work spreads_[kPlaces];
 };
 
 }  // namespace dimkrum::topk

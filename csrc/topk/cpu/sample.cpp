@@ -81,6 +81,7 @@ void bracket_pair(const Job& job, Pair pair) {
   KeyOf<Work>* keys = job.num_groups <= kMaxGroups ? few : job.keys<Work>(index);  // free until the scan
   double squares = largest_of_groups(job, a, b, keys);
   const KeyOf<Work> largest = largest_key<Work>(keys, job.num_groups);
+  // Outside this range, the squares may have left float32's.
   if (const Work gap = bit_cast<Work>(largest); !job.wide && gap != 0 && (gap < 0x1p-40 || gap > 0x1p40))
     squares = squared_distance(a, b, job.num_samples);
   const auto kth = [&](int64_t rank) { return kth_largest<Work>(keys, job.num_groups, rank, 0, largest); };
@@ -107,7 +108,8 @@ template <class Work>
 void measure_spread(const Job& job, int client) {
   KeyOf<Work> keys[kMaxGroups];
   largest_of_groups(job, job.sample_of<Work>(client), job.sample_of<Work>(job.num_clients), keys);
-  const KeyOf<Work> spread = kth_largest<Work>(keys, job.num_groups, job.low_rank, 0, largest_key<Work>(keys, job.num_groups));
+  const KeyOf<Work> largest = largest_key<Work>(keys, job.num_groups);
+  const KeyOf<Work> spread = kth_largest<Work>(keys, job.num_groups, job.low_rank, 0, largest);
   job.spread<Work>(client) = bit_cast<Work>(min_of(spread, Format<Work>::kInfinity - 1));
 }
 

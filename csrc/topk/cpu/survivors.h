@@ -4,8 +4,8 @@
 
 #include <utility>
 
+#include "topk/cpu/places.h"
 #include "topk/cpu/pruning.h"
-#include "topk/cpu/reaches.h"
 
 namespace dimkrum::topk {
 

@@ -18,7 +18,9 @@ class Transpose {
 
   // Lane i of columns[c] is rows[i * stride + c].
   DIMKRUM_INLINE static void load(const Work* rows, int stride, Values (&columns)[kColumns]) {
-    unrolled<kColumns>([&](int i) DIMKRUM_INLINE_LAMBDA { columns[i] = load_pieces(rows + i * stride, kColumns * stride); });
+    unrolled<kColumns>([&](int i) DIMKRUM_INLINE_LAMBDA {
+      columns[i] = load_pieces(rows + i * stride, kColumns * stride);
+    });
     unrolled<kColumns / 2>([&](int) DIMKRUM_INLINE_LAMBDA {
       Values before[kColumns];
       unrolled<kColumns>([&](int i) DIMKRUM_INLINE_LAMBDA { before[i] = columns[i]; });
@@ -38,7 +40,7 @@ class Transpose {
     };
 #endif
 #if defined(__AVX512F__)
-    return Values(_mm512_insertf32x8(_mm512_zextps256_ps512(two(0)), two(2), 1));
+    return Values(_mm512_insertf32x8(_mm512_castps256_ps512(two(0)), two(2), 1));
 #elif defined(__AVX2__)
     return Values(two(0));
 #else
