@@ -17,6 +17,17 @@ KeyOf<Work> largest_key(const KeyOf<Work>* keys, int64_t count) {
   return largest;
 }
 
+// Of whole vectors. A search that starts here, and not at zero, saves most of its bisections of the exponent.
+template <class Work>
+KeyOf<Work> least_key(const KeyOf<Work>* keys, int64_t count) {
+  using L = KeyLanes<Work>;
+  auto least = L::all(Format<Work>::kMagnitude);
+  L::for_each(keys, count, [&](auto vector) { least = min_of(least, vector); });
+  KeyOf<Work> smallest = least[0];
+  for (int lane = 1; lane < L::kLanes; ++lane) smallest = min_of(smallest, least[lane]);
+  return smallest;
+}
+
 template <class Work, class L = KeyLanes<Work>>
 DIMKRUM_INLINE int64_t count_above(const KeyOf<Work>* keys, int64_t count, typename L::Keys pivot) {
   int64_t larger = 0;
@@ -25,7 +36,7 @@ DIMKRUM_INLINE int64_t count_above(const KeyOf<Work>* keys, int64_t count, typen
   } else {
     typename L::Keys by_lane{};
     L::for_each(keys, count, [&](auto vector) { simd::add_where(vector > pivot, by_lane, 1); });
-    larger = L::total(by_lane);
+    larger = sum_lanes(by_lane);  // a pair has at most 2^30 keys
   }
   return larger;
 }

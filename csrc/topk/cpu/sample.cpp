@@ -84,7 +84,8 @@ void bracket_pair(const Job& job, Pair pair) {
   // Outside this range, the squares may have left float32's.
   if (const Work gap = bit_cast<Work>(largest); !job.wide && gap != 0 && (gap < 0x1p-40 || gap > 0x1p40))
     squares = squared_distance(a, b, job.num_samples);
-  const auto kth = [&](int64_t rank) { return kth_largest<Work>(keys, job.num_groups, rank, 0, largest); };
+  const KeyOf<Work> least = least_key<Work>(keys, job.num_groups);
+  const auto kth = [&](int64_t rank) { return kth_largest<Work>(keys, job.num_groups, rank, least, largest); };
   set_bracket<Work>(job, largest, squares, kth, &(job.record<Work>(index) = {}));
 }
 
