@@ -51,8 +51,8 @@ class Bench:
 
     Times are medians of wall-clock time up to the device's synchronisation, after a warm-up. On a GPU,
     L2 is flushed before each call. `scale` multiplies the time, for a call that does a share of the job.
-    `output_bytes` is taken off the peak memory. On a CPU, `read` takes turns with the call, so that a drift in
-    the machine's speed cancels in their ratio.
+    `output_bytes` is taken off the peak memory. On a CPU, `read` takes turns with the call, so that a drift
+    in the machine's speed cancels in their ratio.
     """
 
     def __init__(self, benchmark, rows, budget):

@@ -26,7 +26,7 @@ def successive_winners(distances: np.ndarray, count: int, size_among: Callable[[
         size = min(size_among(len(remaining)), len(remaining))
         rivals = np.flatnonzero(may_win)
         least = bounds.least_scores(size)[rivals]
-        best = bounds.score(rivals[least.argmin(keepdims=True)], remaining, size)[0]
+        best = bounds.score(rivals[[least.argmin()]], remaining, size)[0]
         rivals = rivals[least <= best]
         winner = int(rivals[bounds.score(rivals, remaining, size).argmin() if len(rivals) > 1 else 0])
         winners.append(winner)
