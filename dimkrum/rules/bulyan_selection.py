@@ -3,20 +3,34 @@
 For any radius t, the sum of a client's `size` nearest is at least size * t - sum(max(t - distance, 0)),
 with equality if t is the largest of them. Each client keeps the radius from when it was last scored, so
 its bound follows a departure in one step. Only those whose bound could win are scored again, so the winners
-are exactly those of the plain loop.
+are exactly those that scoring all would give.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from dimkrum.rules.neighbours import few_rows
+from dimkrum.rules.neighbours import distance_sums, few_rows
 
+FEW_CLIENTS = 64  # for whom keeping bounds costs more than it saves
 ROUNDING = 1e-15  # of a bound, over n**2 * t: each of n steps may round a sum of n radii
 
 
 def successive_winners(distances: np.ndarray, count: int, size_among: Callable[[int], int]) -> list[int]:
     """The first `count` winners, in order. Among m clients, a score sums `size_among(m)` distances."""
+    winners = _by_scoring_all if len(distances) <= FEW_CLIENTS else _by_bounds
+    return winners(distances, count, size_among)
+
+
+def _by_scoring_all(distances: np.ndarray, count: int, size_among: Callable[[int], int]) -> list[int]:
+    remaining, winners = list(range(len(distances))), []
+    for _ in range(count):
+        scores = distance_sums(distances[remaining][:, remaining], size_among(len(remaining)))
+        winners.append(remaining.pop(scores.argmin()))
+    return winners
+
+
+def _by_bounds(distances: np.ndarray, count: int, size_among: Callable[[int], int]) -> list[int]:
     n = len(distances)
     bounds, remaining, winners = _Bounds(distances), np.arange(n), []
     next_twin = _next_twins(distances)

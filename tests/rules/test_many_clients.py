@@ -13,14 +13,6 @@ from dimkrum.rules.neighbours import distance_sums, majority
 from tests.distributions import DISTRIBUTIONS, make_updates
 
 
-def plain_winners(distances, count, size_among):
-    remaining, winners = list(range(len(distances))), []
-    for _ in range(count):
-        scores = np.sort(np.ascontiguousarray(distances[np.ix_(remaining, remaining)]))
-        winners.append(remaining.pop(scores[:, : size_among(len(remaining))].sum(1).argmin()))
-    return winners
-
-
 def squares_of(x):
     return ops.squared_distances(ops.Matrix.from_stacked(x))
 
@@ -39,7 +31,7 @@ def test_bulyans_winners_are_those_of_the_plain_loop(distribution, n):
     forms = [(np.sqrt(squares), majority(n), majority)]
     forms += [(squares, n - 2 * f, lambda m, f=f: max(m - f - 1, 2)) for f in (0, n // 5)]
     for form in forms:
-        assert bulyan_selection.successive_winners(*form) == plain_winners(*form)
+        assert bulyan_selection._by_bounds(*form) == bulyan_selection._by_scoring_all(*form)
 
 
 @pytest.mark.parametrize("distribution", ["gaussian", "client-scales", "duplicated"])

@@ -73,14 +73,16 @@ class MiddleByCounting {
       regroup(own), reorder(own, own[kDigits - 1]);
       unrolled<kDigits>([&](int place) DIMKRUM_INLINE_LAMBDA { digits[place * n + row] = own[place]; });
     }
+    const int16_t rank = (n - 1) / 2;
     Digits lower[kDigits];
     for (int place = kDigits - 1; place >= 0; --place) {
       Digits* own = digits + place * n;
       Digits digit = Digits{} + kLeast;
       for (int bit = kDigitBits - 1; bit >= 0; --bit) {
         meanwhile();
-        const Digits trial = digit ^ int16_t(1 << bit);
-        digit = count_below(own, trial) > int16_t((n - 1) / 2) ? digit : trial;
+        const int16_t flipped = 1 << bit;
+        const Digits trial = digit ^ flipped;
+        digit = count_below(own, trial) > rank ? digit : trial;
       }
       lower[place] = digit;
       // A row that differs here is below or above the answer whatever its later digits, so they move to that end.

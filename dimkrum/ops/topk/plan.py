@@ -25,7 +25,7 @@ TILE_MULTIPLE = 8  # GPU tiles are 8 x 8 clients
 
 # The scan by outliers. It wins from about these sizes on, as measured with AVX2.
 MANY_CLIENTS = 24
-LEAST_OUTLIER_GAPS = 2**23  # in all pairs together
+LEAST_OUTLIER_GAPS = 2**25  # in all pairs together
 LEAST_OUTLIER_COLUMNS = 1024
 OUTLIER_RHO_PER_CLIENT, MOST_OUTLIER_RHO = 1e-4, 1e-2
 RETRY_BOUND = 1e-2  # in place of FAILURE_BOUND, since a pair that fails is only taken again alone
