@@ -93,7 +93,7 @@ def test_aggregate_train(bench, model, rule, who):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model", MODELS)
 def test_dim_krum(bench, model, device):
-    ours = aggregation(RobustStrategy(dimkrum.DimKrum(), device=device), model)
+    ours = aggregation(RobustStrategy(dimkrum.DimKrum(), num_rounds=2, device=device), model)
     assert list(ours()) == list(make_round(model)[0])
     bench(f"Flower, Dim-Krum, {model}", f"RobustStrategy on the {device}", ours, "cpu")
 
