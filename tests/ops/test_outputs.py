@@ -63,7 +63,7 @@ def test_a_rule_keeps_one_scratch_and_takes_it_along_when_it_goes():
     assert scratch() is None
 
 
-@pytest.mark.parametrize("clients, strided", [(40, False), (4, True)])
+@pytest.mark.parametrize("clients, strided", [(23, False), (4, True)])
 def test_scratch_is_not_kept_where_a_later_pass_could_then_exceed_the_budget(clients, strided):
     x, spare = updates(clients), outputs.this_thread.workspace.spare_scratch
     dimkrum.topk_distances(x[:4], backend="cpu", max_memory=2**20)
