@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dimkrum import ops
-from dimkrum.rules.base import MAX_CLIENTS_WITH_MANY_TABLES, Outcome, Round, Rule
+from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.offsets import Offsets
 from dimkrum.rules.options import check_number, check_whole
 from dimkrum.storage import load_state, save_state
@@ -38,7 +38,7 @@ class AAA(Rule):
     """
 
     name = "aaa"
-    max_clients = MAX_CLIENTS_WITH_MANY_TABLES
+    holds_many_tables = True
     network: Mapping[str, Any] | str | os.PathLike[str] = field(repr=False)
     cutoff: float = 0.005
 

@@ -100,7 +100,7 @@ class Rule(ABC):
     """
 
     name: ClassVar[str]
-    max_clients: ClassVar[int] = MAX_CLIENTS  # which bounds the (n, n) tables that `max_memory` leaves out
+    holds_many_tables: ClassVar[bool] = False  # of (n, n) float64, which `max_memory` leaves out
     rounds = 0  # completed so far
     _state: Any = None
     _key: int | None = None  # from which seeds derive; drawn when first needed, unless the rule has a seed
@@ -116,6 +116,10 @@ class Rule(ABC):
     @property
     def min_clients(self) -> int:
         return 1
+
+    @property
+    def max_clients(self) -> int:
+        return MAX_CLIENTS_WITH_MANY_TABLES if self.holds_many_tables else MAX_CLIENTS
 
     @property
     def remembers_clients(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dimkrum import ops
-from dimkrum.rules.base import MAX_CLIENTS_WITH_MANY_TABLES, Outcome, Round, Rule
+from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import majority
 from dimkrum.rules.offsets import Offsets, clip_factors, cosines, distances_to_sum
 from dimkrum.rules.options import check_number, check_whole
@@ -70,7 +70,7 @@ class FLAME(Rule):
     """
 
     name = "flame"
-    max_clients = MAX_CLIENTS_WITH_MANY_TABLES
+    holds_many_tables = True
     noise: float = 1e-3
     seed: int | None = None
 

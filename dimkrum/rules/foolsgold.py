@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dimkrum import ops
-from dimkrum.rules.base import MAX_CLIENTS_WITH_MANY_TABLES, Outcome, Round, Rule, Unfit
+from dimkrum.rules.base import Outcome, Round, Rule, Unfit
 from dimkrum.rules.offsets import Offsets, cosines
 from dimkrum.rules.options import check_flag, check_whole
 from dimkrum.rules.saved_vectors import check_saved_vectors, model_fingerprint, remembered_row, stored_vector
@@ -30,7 +30,7 @@ class FoolsGold(Rule):
     """
 
     name = "foolsgold"
-    max_clients = MAX_CLIENTS_WITH_MANY_TABLES
+    holds_many_tables = True
     history: bool = False
     max_histories: int = 100
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dimkrum import ops
-from dimkrum.rules.base import MAX_CLIENTS_WITH_MANY_TABLES, Outcome, Round, Rule
+from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import distance_sums, majority
 from dimkrum.rules.offsets import distances_to_sum
 from dimkrum.rules.options import check_flag, check_number, check_whole
@@ -34,7 +34,7 @@ class RFA(Rule):
     """
 
     name = "rfa"
-    max_clients = MAX_CLIENTS_WITH_MANY_TABLES
+    holds_many_tables = True
     iterations: int | None = None
     smoothing: float = 1e-5
 

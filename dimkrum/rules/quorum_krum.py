@@ -8,7 +8,7 @@ import numpy as np
 
 from dimkrum import ops
 from dimkrum.ops import topk
-from dimkrum.rules.base import MAX_CLIENTS_WITH_MANY_TABLES, Outcome, Round, Rule
+from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.dim_krum import finite_distances, top_k_spread
 from dimkrum.rules.locating import located
 from dimkrum.rules.memory import Records, add_evidence, parse_scores, records_in
@@ -61,7 +61,7 @@ class QuorumKrum(Rule):
     """
 
     name = "quorum-krum"
-    max_clients = MAX_CLIENTS_WITH_MANY_TABLES
+    holds_many_tables = True
     revision = 2
     rho: float = 1e-4
     k: int | None = None

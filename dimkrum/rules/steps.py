@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dimkrum import ops
-from dimkrum.rules.base import MAX_CLIENTS_WITH_MANY_TABLES, Outcome, Round, Rule
+from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.fedavg import FedAvg
 from dimkrum.rules.locating import located
 from dimkrum.rules.neighbours import neighbourhood
@@ -120,7 +120,7 @@ class Compose(Rule):
         seed: For bucketing and the rule's noise. By default the rule's own seed, if it has one.
     """
 
-    max_clients = MAX_CLIENTS_WITH_MANY_TABLES
+    holds_many_tables = True
 
     def __init__(self, *parts: Step | Rule, seed: int | None = None):
         self.steps = [part for part in parts[:-1] if isinstance(part, Step)]
