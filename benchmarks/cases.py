@@ -63,7 +63,7 @@ class Case:
 def _inputs(case, device, data_dir, kept_in):
     _inputs.cache_clear()  # two large cases may not fit together
     if case.distribution == "real":
-        x = _real_updates(case, device, data_dir, kept_in / f"{case.n}x{case.d}.pt")
+        x = _real_updates(case, device, data_dir, kept_in and kept_in / f"{case.n}x{case.d}.pt")
     else:
         x = make_updates(case.distribution, case.n, case.d, case.dtype, device)
     if case.layout == "matrix":
@@ -76,20 +76,24 @@ def _inputs(case, device, data_dir, kept_in):
 
 
 def _real_updates(case, device, data_dir, path):
-    """Training takes minutes, so pytest's cache keeps the updates."""
-    if not path.exists():
-        from benchmarks.real_updates import textcnn_updates
+    """Training on a CPU takes minutes, so the updates are kept at `path`, if there is one."""
+    from benchmarks.real_updates import textcnn_updates
 
+    if path is None:
+        return textcnn_updates(data_dir, device, case.n, case.d)
+    if not path.exists():
         with replacing(path) as temporary:
             torch.save(textcnn_updates(data_dir, device, case.n, case.d), temporary)
-    return torch.load(path, map_location=device).clone()  # into pages like those of the other cases
+    return torch.load(path).clone()  # into pages like those of the other cases
 
 
 def inputs(request, case, device):
     """The case as a stacked matrix, and in its own layout."""
     if case.distribution != "real":
         return _inputs(case, device, None, None)
-    return _inputs(case, device, request.getfixturevalue("data_dir"), request.config.cache.mkdir("updates"))
+    pytest_cache = getattr(request.config, "cache", None) if device == "cpu" else None
+    data_dir = request.getfixturevalue("data_dir")
+    return _inputs(case, device, data_dir, pytest_cache and pytest_cache.mkdir("updates"))
 
 
 def some_pairs(case, gaps):
