@@ -144,6 +144,15 @@ DIMKRUM_INLINE void add_where(Mask mask, V& total, Amount amount) {
   else total += V(mask) & amount;
 }
 
+// The position of the lowest set bit. With none set, it is 63 or 64.
+DIMKRUM_INLINE size_t lowest_bit(uint64_t bits) {
+#if defined(__BMI__)
+  return _tzcnt_u64(bits);
+#else
+  return __builtin_ctzll(bits | uint64_t{1} << 63);
+#endif
+}
+
 // Bit i is set where lane i of the comparison `mask` holds. Slow with kHasMasks.
 template <class Mask>
 DIMKRUM_INLINE uint32_t bits_of(Mask mask) {
@@ -186,6 +195,16 @@ template <class V>
 DIMKRUM_INLINE uint32_t between_bits(V keys, V low, V high) {
   if constexpr (kHasMasks) return greater_bits(keys, low) & greater_bits(high, keys);
   else return bits_of((keys > low) & (high > keys));
+}
+
+// Lane i is lane Index[i] of `a` and `b` laid end to end.
+template <size_t... Index, class V>
+DIMKRUM_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Index...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Index...});
+#endif
 }
 
 #if defined(__AVX512F__)

@@ -38,6 +38,7 @@ class AAA(Rule):
     """
 
     name = "aaa"
+    holds_many_tables = True
     network: Mapping[str, Any] | str | os.PathLike[str] = field(repr=False)
     cutoff: float = 0.005
 

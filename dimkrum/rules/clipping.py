@@ -70,6 +70,7 @@ class FLAME(Rule):
     """
 
     name = "flame"
+    holds_many_tables = True
     noise: float = 1e-3
     seed: int | None = None
 

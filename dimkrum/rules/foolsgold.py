@@ -30,6 +30,7 @@ class FoolsGold(Rule):
     """
 
     name = "foolsgold"
+    holds_many_tables = True
     history: bool = False
     max_histories: int = 100
 

@@ -34,6 +34,7 @@ class RFA(Rule):
     """
 
     name = "rfa"
+    holds_many_tables = True
     iterations: int | None = None
     smoothing: float = 1e-5
 

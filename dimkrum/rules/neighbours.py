@@ -1,9 +1,12 @@
 """Neighbourhoods in an (n, n) matrix of distances. Ties go to the lower row, which is the smaller id."""
 
 import math
+from collections.abc import Iterator
 from statistics import median
 
 import numpy as np
+
+SORTED_VALUES = 2**16
 
 
 def majority(n: int) -> int:
@@ -11,8 +14,16 @@ def majority(n: int) -> int:
     return n // 2 + 1
 
 
+def few_rows(count: int, width: int) -> Iterator[slice]:
+    """Slices of `count` rows to copy and sort in turn. A copy of all takes 512 MiB for the most clients."""
+    height = max(SORTED_VALUES // width, 1)
+    return (slice(first, first + height) for first in range(0, count, height))
+
+
 def distance_sums(distances: np.ndarray, size: int) -> np.ndarray:
     """Eq. 5: each client's distance to its `size` nearest, itself included."""
+    if distances.size > SORTED_VALUES:
+        return np.concatenate([distance_sums(distances[rows], size) for rows in few_rows(*distances.shape)])
     ordered = distances.copy()
     ordered.sort()
     return np.add.reduce(ordered[:, :size], 1)  # type: ignore[no-any-return]

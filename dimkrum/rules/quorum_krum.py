@@ -61,6 +61,7 @@ class QuorumKrum(Rule):
     """
 
     name = "quorum-krum"
+    holds_many_tables = True
     revision = 2
     rho: float = 1e-4
     k: int | None = None

@@ -147,6 +147,8 @@ class Compose(Rule):
         seed: For bucketing and the rule's noise. By default the rule's own seed, if it has one.
     """
 
+    holds_many_tables = True
+
     def __init__(self, *parts: Step | Rule, seed: int | None = None):
         self.steps = [part for part in parts[:-1] if isinstance(part, Step)]
         if not self.steps or len(self.steps) < len(parts) - 1 or not isinstance(parts[-1], Rule):

@@ -70,8 +70,13 @@ class QueuedDistances:
             return
         self._kernels, self._context = kernels_for(self._backend), context_of(matrix.device)
         wide = matrix.work_dtype is torch.float64
-        self._plan, size, needed = plan_batches(matrix.n, matrix.total_d, k, wide, matrix.scratch_bytes)
-        memory = matrix.workspace.take_scratch(needed, matrix.device, self._context.stream)
+        may_prune = self._backend == "cpu" and matrix.shards.group is None
+        self._plan, size, needed = plan_batches(
+            matrix.n, matrix.total_d, k, wide, matrix.scratch_bytes, may_prune
+        )
+        memory = matrix.workspace.take_scratch(
+            needed, matrix.device, self._context.stream, self._plan.by_outliers
+        )
         for batch, split, row, partner in (
             ((matrix, 0, 0, 0),) if size == matrix.n else _batches(matrix, size)
         ):
@@ -89,7 +94,7 @@ class QueuedDistances:
             return self._without_kernels()
         wait_for(matrix.device)
         if self._failed.item(0):
-            self._fall_back(self._distances)
+            (self._retry if self._plan.by_outliers else self._fall_back)(self._distances)
         return self._distances
 
     def _without_kernels(self) -> np.ndarray | Tensor:
@@ -141,15 +146,31 @@ class QueuedDistances:
             self.sampled_squares = values[rows - n : rows]
         return values[:n] if on_host else torch.empty(n, n, dtype=torch.float64, device=home)
 
+    def _take_failed(self, distances: np.ndarray | Tensor) -> list[tuple[int, int]]:
+        self._failed.fill(0)
+        table = torch.from_numpy(distances) if isinstance(distances, np.ndarray) else distances
+        rows = (table.amin(1) < 0).nonzero().flatten().tolist()  # a mask of all pairs could take 64 MiB
+        return [(i, j) for i in rows for j in (table[i] < 0).nonzero().flatten().tolist() if i < j]
+
+    def _retry(self, distances: np.ndarray | Tensor) -> None:
+        """Take each failed pair alone, with a new sample and the usual caution."""
+        for i, j in self._take_failed(distances):
+            pair = self._matrix.rows((i, j)).at_home()
+            again = QueuedDistances(pair, self._k, self._backend, True, self.sampled_squares is not None)
+            distances[i, j] = distances[j, i] = again.result()[0, 1]
+            if again.sampled_squares is None:
+                self.sampled_squares = None
+            elif self.sampled_squares is not None:
+                estimate = again.sampled_squares[0, 1] * again._plan.stride / self._plan.stride
+                self.sampled_squares[i, j] = self.sampled_squares[j, i] = estimate
+
     def _fall_back(self, distances: np.ndarray | Tensor) -> None:
         """Find each failed pair's K-th largest gap exactly, and scan with a bracket that is closed on it."""
         matrix, self.sampled_squares = self._matrix, None
         plan = self._plan._replace(num_samples=0, num_groups=0, low_rank=1, high_rank=1, capacity=2)
         memory = torch.empty(plan.pair_bytes, dtype=torch.uint8, device=matrix.device)
         job = Job(plan, 2, 1, 0, memory, memory.data_ptr())
-        failed = (torch.from_numpy(distances) if isinstance(distances, np.ndarray) else distances) < 0
-        self._failed.fill(0)
-        for i, j in failed.triu().nonzero().tolist():
+        for i, j in self._take_failed(distances):
             pair = matrix.rows((i, j))
             job.record_words().zero_()[0, :SAMPLED_SQUARES] = fallback.kth_largest_key(pair, self._k)
             self._scan_and_select(pair, job, i, j)

@@ -23,6 +23,17 @@ MAX_CAPACITY = 2**30  # GPU kernels count candidates in 32 bits
 SAMPLE_MULTIPLE = 64  # a whole number of vectors at every SIMD level
 TILE_MULTIPLE = 8  # GPU tiles are 8 x 8 clients
 
+# The scan by outliers. It wins from about these sizes on, as measured with AVX2.
+MANY_CLIENTS = 24
+LEAST_OUTLIER_GAPS = 2**25  # in all pairs together
+LEAST_OUTLIER_COLUMNS = 1024
+OUTLIER_RHO_PER_CLIENT, MOST_OUTLIER_RHO = 1e-4, 1e-2
+RETRY_BOUND = 1e-2  # in place of FAILURE_BOUND, since a pair that fails is only taken again alone
+OUTLIER_SURVIVOR_COST = 0.2  # for each client of a batch, since its pairs share each random read
+MOST_SAMPLED_SURVIVORS = 64  # keeps the ranks among MAX_GROUPS groups
+OUTLIER_TILE = 64  # kSide in csrc/topk/cpu/reaches.h
+KEYS_MULTIPLE = 16  # a whole vector at every SIMD level
+
 
 class Plan(NamedTuple):
     """`Plan` in csrc/topk/job.h."""
@@ -36,6 +47,7 @@ class Plan(NamedTuple):
     low_rank: int  # past `num_groups`, the bracket starts at zero
     high_rank: int  # 0 for a bracket that is open above
     capacity: int  # candidates of one pair
+    by_outliers: bool = False  # the CPU's scan for many clients, which prunes candidates that overflow
 
     @property
     def key_bytes(self) -> int:
@@ -54,15 +66,18 @@ class Plan(NamedTuple):
         return self.record_bytes + self.capacity * self.key_bytes
 
     def scratch_bytes(self, clients: int, pairs: int) -> int:
-        return clients * self.num_samples * self.key_bytes + pairs * self.pair_bytes
+        if not self.by_outliers:
+            return clients * self.num_samples * self.key_bytes + pairs * self.pair_bytes
+        # Candidates take the place of the sample, which has a row for the centre. Each client has a spread.
+        shared = max((clients + 1) * self.num_samples, pairs * self.capacity)
+        return (shared + clients) * self.key_bytes + pairs * self.record_bytes
 
 
 def make_plan(d: int, k: int, wide: bool, budget: int) -> Plan:
     """The plan under which at least one pair fits in `budget` bytes."""
     if d <= UNSAMPLED_COLUMNS:
         return Plan(wide, d, k, num_samples=0, stride=1, num_groups=0, low_rank=1, high_rank=0, capacity=d)
-    # A larger sample costs random reads and saves survivors. At the paper's size this is 22 / rho.
-    wanted = (SURVIVOR_COST * d) ** (2 / 3) * min(k / d, 1 / 16) ** (1 / 3)
+    wanted = _balanced_sample(d, k, SURVIVOR_COST)
     key_bytes = 8 if wide else 4
     stride = math.ceil(d / min(max(wanted, SAMPLE_MULTIPLE), budget // (8 * key_bytes)))
     plan = _bracketed(d, k, wide, stride, two_sided=k / d > TWO_SIDED_RHO)
@@ -88,14 +103,60 @@ class Batching(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def plan_batches(n: int, d: int, k: int, wide: bool, budget: int) -> Batching:
+def plan_batches(n: int, d: int, k: int, wide: bool, budget: int, may_prune: bool = False) -> Batching:
+    """`may_prune` says that the CPU's kernels scan all columns, so that no counts are merged afterwards."""
+    if may_prune and _suits_outliers(n, d, k) and (batching := _by_outliers(n, d, k, wide, budget)):
+        return batching
     plan = make_plan(d, k, wide, budget)
-    size = clients_per_batch(plan, n, budget)
-    clients, pairs = (n, n * (n - 1) // 2) if size == n else (2 * size, size**2)
-    return Batching(plan, size, plan.scratch_bytes(clients, pairs))
+    return _in_batches(plan, n, clients_per_batch(plan, n, budget))
 
 
-def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan:
+def _in_batches(plan: Plan, n: int, size: int) -> Batching:
+    return Batching(plan, size, plan.scratch_bytes(*_largest_batch(n, size)))
+
+
+def _largest_batch(n: int, size: int) -> tuple[int, int]:
+    """Its clients and pairs."""
+    if size == n:
+        return n, math.comb(n, 2)
+    partners = min(size, n - size)
+    return size + partners, max(size * partners, math.comb(size, 2))
+
+
+def _suits_outliers(n: int, d: int, k: int) -> bool:
+    enough = n >= MANY_CLIENTS and d >= LEAST_OUTLIER_COLUMNS and math.comb(n, 2) * d >= LEAST_OUTLIER_GAPS
+    return enough and k / d <= min(OUTLIER_RHO_PER_CLIENT * n, MOST_OUTLIER_RHO)
+
+
+def _by_outliers(n: int, d: int, k: int, wide: bool, budget: int) -> Batching | None:
+    """The fewest batches in which each pair has room for a little over K, or None if they would be tiny."""
+    wanted = _balanced_sample(d, k, OUTLIER_SURVIVOR_COST * min(n, 4 * OUTLIER_TILE))
+    stride = math.ceil(d / min(wanted, d / 4, MOST_SAMPLED_SURVIVORS * d / k))
+    plan = _bracketed(d, k, wide, stride, two_sided=False, risk=RETRY_BOUND)._replace(by_outliers=True)
+    # Each pruning then frees an eighth of K, and two vectors.
+    plan = plan._replace(capacity=_round_up(k + k // 8, KEYS_MULTIPLE) + 2 * KEYS_MULTIPLE)
+    smaller = (size for size in range(n - 1, MANY_CLIENTS // 2, -1) if size % _size_multiple(size) == 0)
+    size = next((size for size in (n, *smaller) if _in_batches(plan, n, size).scratch_bytes <= budget), None)
+    if size is None or not plan.low_rank <= plan.num_groups <= MAX_GROUPS:
+        return None
+    if size < n:  # as many groups, but even ones
+        size = min(_round_up(math.ceil(n / math.ceil(n / size)), _size_multiple(size)), size)
+    clients, pairs = _largest_batch(n, size)
+    room = ((budget - pairs * plan.record_bytes) // plan.key_bytes - clients) // pairs
+    capacity = min(room, 2 * plan.capacity) // KEYS_MULTIPLE * KEYS_MULTIPLE
+    return _in_batches(plan._replace(capacity=capacity), n, size)
+
+
+def _size_multiple(size: int) -> int:
+    return OUTLIER_TILE if size > OUTLIER_TILE else TILE_MULTIPLE
+
+
+def _balanced_sample(d: int, k: int, survivor_cost: float) -> float:
+    """A larger sample costs random reads and saves survivors. At the paper's size this is 22 / rho."""
+    return (survivor_cost * d) ** (2 / 3) * min(k / d, 1 / 16) ** (1 / 3)  # type: ignore[no-any-return]
+
+
+def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool, risk: float = FAILURE_BOUND) -> Plan:
     strata = math.ceil(d / stride)
     population = strata * stride
     if k == d:  # every gap counts, so the bracket closes on zero: the gap of a sample that is padding
@@ -104,11 +165,11 @@ def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan
 
     def too_many(count: int, among: int) -> bool:
         """Is it unlikely that `count` or more of the `among` largest gaps are sampled?"""
-        return count * stride > among and _unlikely(count / strata, among / population, strata)
+        return count * stride > among and _unlikely(count / strata, among / population, strata, risk)
 
     def too_few(count: int, among: int) -> bool:
         """Is it unlikely that `count` or fewer of the `among` largest gaps are sampled?"""
-        return count * stride < among and _unlikely(count / strata, among / population, strata)
+        return count * stride < among and _unlikely(count / strata, among / population, strata, risk)
 
     low_rank = bisect_left(range(strata + 1), True, key=lambda count: too_many(count, k - 1))
     high_rank = bisect_left(range(strata), True, key=lambda count: not too_few(count, k)) if two_sided else 0
@@ -128,13 +189,13 @@ def _bracketed(d: int, k: int, wide: bool, stride: int, two_sided: bool) -> Plan
     return Plan(wide, d, k, samples, stride, groups, low_rank, high_rank, capacity)
 
 
-def _unlikely(share: float, expected: float, trials: int) -> bool:
+def _unlikely(share: float, expected: float, trials: int, risk: float) -> bool:
     """Chernoff: the chance of a share this far from `expected` is at most exp(-trials * KL)."""
     divergence = 0.0
     for seen, due in ((share, expected), (1 - share, 1 - expected)):
         if seen > 0:
             divergence += seen * math.log(seen / due) if due > 0 else math.inf
-    return trials * divergence >= -math.log(FAILURE_BOUND)
+    return trials * divergence >= -math.log(risk)
 
 
 def _round_up(value: int, multiple: int) -> int:
