@@ -2,6 +2,7 @@
 
 import base64
 import errno
+import inspect
 import json
 import math
 import os
@@ -95,6 +96,12 @@ class RobustAggregator(ModelAggregator):
                 )
         if isinstance(getattr(innermost(rule), "table", None), torch.Tensor):
             raise ValueError("a job cannot hold a table: pass base_model, the model's folder on the server")
+        train = getattr(innermost(rule), "train_on_server", None)
+        if train is not None and (inspect.isroutine(train) or isinstance(rule, Compose)):
+            raise ValueError(
+                "a job can hold train_on_server only as a callable object of an importable class, and with "
+                "no step before the rule"
+            )
         if base_model is not None and not isinstance(innermost(rule), Spotlight):
             raise ValueError(f"base_model is for Spotlight; got {rule!r}")
         self._rounds = Rounds(

@@ -30,6 +30,7 @@ class MultiMetrics(Rule):
     """
 
     name = "multi-metrics"
+    holds_many_tables = True
     keep: float = 0.3
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from dimkrum.updates import Cohort
 
 @dataclass(eq=False)
 class _Spectral(Rule):
+    holds_many_tables = True
     f: int = 1
 
     def __post_init__(self) -> None:

@@ -46,6 +46,17 @@ def test_an_nvflare_job_holds_a_callable_object(tmp_path):
     assert held == {"path": f"{__name__}.TrainOnServer", "args": {"client": 3}}
 
 
+@pytest.mark.parametrize(
+    ("name", "train"), [("fltrust", lambda weights: weights), ("arc+fltrust", TrainOnServer())]
+)
+def test_nvflare_refuses_what_a_job_cannot_hold(name, train):
+    pytest.importorskip("nvflare")
+    from dimkrum.integrations.nvflare import RobustAggregator
+
+    with pytest.raises(ValueError, match="callable object"):
+        RobustAggregator(dimkrum.make_rule(name, train_on_server=train))
+
+
 def test_the_aggregate_command_refuses_it(cli, tmp_path):
     files.save(client := tmp_path / "client.npz", START)
     outcome = cli("aggregate", str(client), "--output", str(tmp_path / "out.npz"), "--rule", "fltrust")
