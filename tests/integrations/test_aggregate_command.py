@@ -290,7 +290,7 @@ def test_a_lack_of_memory_is_the_servers_and_changes_no_file(cli, monkeypatch, s
         (["--output", "out.csv"], "must end in one of"),
         (["--output", "out.npy"], "holds one array"),
         (["--rule", "median"], "state is of the rule 'dim-krum'"),
-        (["--rule", "dimkrum"], "did you mean 'dim-krum'"),
+        (["--rule", "dimkrum"], "Did you mean 'dim-krum'"),
         (["--rule", "krum", "--set", "f=2", "--state", "new"], "needs at least 7 valid clients; got 5"),
         (["--rule", "crfl", "--state", "new"], "needs --global"),
         (["--set", "rho=high"], "rho must be a number"),
