@@ -95,7 +95,7 @@ def test_own_module_trains_its_buffers_and_keeps_clients_apart():
     assert torch.equal(*updates)
     views = trainer.layout.views(updates[0])
     still = {name for name, update in views.items() if not update.any()}
-    assert still == {"frozen.weight", "frozen.bias", "unused.weight", "unused.bias"}
+    assert still == {"unused.weight", "unused.bias"} and "frozen.weight" not in trainer.layout.shapes
     assert "norm.running_mean" in views
     assert not {"second.weight", "norm.num_batches_tracked"} & set(views)
     assert not views["words.weight"][1].any()

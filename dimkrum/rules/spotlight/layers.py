@@ -99,7 +99,7 @@ class Layers:
             return Offsets(matrix, origin).sum(shares)
 
         def without_table(tensors: Sequence[Tensor]) -> list[Tensor]:
-            return [*tensors[:table], *tensors[table + 1 :]]
+            return [tensors[position] for position in range(len(tensors)) if position != table]
 
         rest = ops.Matrix.from_clients(list(map(without_table, self._clients)))
         origin = origin and ops.Matrix.from_clients([without_table(origin.tensors(0))])
