@@ -140,6 +140,12 @@ def table_name(model: nn.Module) -> str | None:
     return next((f"{name}.weight" for name in tables), None)
 
 
+def turn_off_dropout(model: nn.Module) -> None:
+    """As `eval`, but gradients can still be taken: cuDNN's RNNs have no backward in eval mode."""
+    for module in model.modules():
+        module.training = isinstance(module, nn.RNNBase)
+
+
 def loss_of(model: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
     """Of a batch's logits and labels: the model's method `training_loss`, or the mean cross-entropy."""
     return getattr(model, "training_loss", nn.functional.cross_entropy)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dimkrum.errors import SetupError
 from dimkrum.simulation.data.dataset import Dataset, Examples
-from dimkrum.simulation.models import loss_of, table_name
+from dimkrum.simulation.models import loss_of, table_name, turn_off_dropout
 from dimkrum.simulation.training import Trainer
 
 
@@ -49,8 +49,7 @@ class Task:
     def gradient(self, weights: Tensor, examples: Examples) -> Tensor:
         """Of the loss on some examples, with dropout off, laid out like the weights."""
         self.layout.load(self.model, weights)
-        for module in self.model.modules():
-            module.training = isinstance(module, torch.nn.RNNBase)  # cuDNN's have no backward in eval mode
+        turn_off_dropout(self.model)
         inputs = examples.inputs
         logits = self.model(inputs.to(weights.dtype if inputs.is_floating_point() else torch.int64))
         trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}

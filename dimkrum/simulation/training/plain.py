@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dimkrum.simulation.models import loss_of
+from dimkrum.simulation.models import loss_of, turn_off_dropout
 from dimkrum.simulation.training.base import Trainer
 from dimkrum.simulation.training.settings import ADAM_BETAS, ADAM_EPSILON, EMPTY, Constraints
 
@@ -112,8 +112,7 @@ class PlainTrainer(Trainer):
         keep_norm: bool,
     ) -> Tensor:
         self.layout.load(self.model, weights)
-        for module in self.model.modules():
-            module.training = isinstance(module, nn.RNNBase)  # cuDNN's RNNs have no backward in eval mode
+        turn_off_dropout(self.model)
         table = self.model.get_parameter(self.embedding_name)
         tuned = table.detach()[rows]
         norms = tuned.norm(dim=1, keepdim=True)
