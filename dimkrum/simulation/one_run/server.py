@@ -1,6 +1,7 @@
 """The server of a run: its rule, and what the runner lends to a rule that asks."""
 
 import copy
+import weakref
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ class Server:
         self._round: RoundContext | None = None
         self._own_update: Tensor | None = None
         task = scene.task
-        self._lent: dict[str, Any] = {"train_on_server": self._train}
+        # In a cycle with its rule, the server would keep a finished run's trainer until a garbage collection.
+        server = weakref.proxy(self)
+        self._lent: dict[str, Any] = {"train_on_server": lambda weights: server._train(weights)}
         if task.tokenizer is not None:
             self._lent["words"] = task.tokenizer.words
         if task.table_name is not None and not task.trains_table:
@@ -43,7 +46,9 @@ class Server:
                 setattr(innermost(rule), name, value)
 
     def aggregate(self, updates: Tensor, round_: RoundContext) -> Result:
-        return self._ask(self.rule, updates, round_, final=round_.number == self._scene.config.rounds)
+        result = self._ask(self.rule, updates, round_, final=round_.number == self._scene.config.rounds)
+        self._round = self._own_update = None  # the round refers to the server too
+        return result
 
     def admits(self, updates: Tensor, round_: RoundContext) -> bool:
         """Tries the round on a copy of the rule, so it changes nothing."""
