@@ -2,7 +2,7 @@
 #include "training/training.h"
 
 DIMKRUM_PASS_BY_NAME(dimkrum::training::Model, FIELD(weights), FIELD(num_weights), FIELD(encoder), FIELD(is_float64),
-                     FIELD(in_bfloat16), FIELD(vocab_size), FIELD(embedding_dim), FIELD(width), FIELD(hidden),
+                     FIELD(in_16_bits), FIELD(vocab_size), FIELD(embedding_dim), FIELD(width), FIELD(hidden),
                      FIELD(num_classes), FIELD(windows), FIELD(num_windows));
 DIMKRUM_PASS_BY_NAME(dimkrum::training::Examples, FIELD(tokens), FIELD(labels), FIELD(count), FIELD(length),
                      FIELD(batch_size));
@@ -21,7 +21,7 @@ PYBIND11_MODULE(training, module) {
       .value("TextCNN", Encoder::kConvolution)
       .value("BiGRU", Encoder::kGru)
       .value("BiLSTM", Encoder::kLstm);
-  module.def("offers_bfloat16", &offers_bfloat16);
+  module.def("offers_16_bits", &offers_16_bits);
   module.def("train", &train, ReleaseGil());
   module.def("evaluate", &evaluate, ReleaseGil());
   module.def("tune_rows", &tune_rows, ReleaseGil());

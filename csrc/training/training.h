@@ -13,7 +13,7 @@ struct Model {
   int64_t num_weights;
   Encoder encoder;
   bool is_float64;
-  bool in_bfloat16;  // for the convolutions' forward products; only if offers_bfloat16()
+  bool in_16_bits;  // for the convolutions' forward products; only if offers_16_bits()
   int64_t vocab_size, embedding_dim;
   int64_t width;   // filters for each window, or the size of a recurrent state
   int64_t hidden;  // 0 for a head with no hidden layer
@@ -52,8 +52,8 @@ struct TunedRows {
   void* values;  // (count, embedding_dim), written
 };
 
-// Whether this module, on this processor, multiplies faster in bfloat16 than in float32.
-bool offers_bfloat16();
+// Whether this module, on this processor, multiplies faster in 16 bits than in float32.
+bool offers_16_bits();
 
 // One round. Writes the client's update and advances its moments.
 void train(Model model, Examples examples, AdamTables tables, Client client, double dropout, double penalty);

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dimkrum.ops.native import cpu_kernels
+from dimkrum.ops.native import cpu_kernels, force_simd_level, simd_levels
 from dimkrum.simulation.models import PAD
 from dimkrum.simulation.training import EMPTY, Constraints, TrainingSettings, make_trainer
 from tests.backends import backend_fixture
@@ -27,6 +27,12 @@ each_precision = pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=simd_levels())
+def simd_level(request):
+    with force_simd_level(request.param):
+        yield request.param
 
 
 def fast_trainer(model, device, precision="float64", clients=2, **settings):
@@ -54,21 +60,50 @@ def test_every_simd_level_on_sizes_beyond_one_tile(name, precision, backend):
 
 
 @pytest.mark.parametrize("embedding_dim", [7, 49, 660])
-def test_bfloat16_rounds_the_operands_of_the_convolutions_and_nothing_else(embedding_dim, backend):
+def test_bfloat16_rounds_the_operands_of_the_convolutions_and_nothing_else(embedding_dim, simd_level):
     model, tokens = (
         small_model("textcnn", embedding_dim=embedding_dim, filters=70),
         random_batches(0)[0][0, 0],
     )
     rough, exact = (fast_trainer(model, "cpu", precision) for precision in ("bfloat16", "float32"))
     weights, rounded = exact.initial_weights(), exact.initial_weights()
-    if cpu_kernels("training").offers_bfloat16():
+    in_16_bits, in_integers = cpu_kernels("training").offers_16_bits(), simd_level == "avx2"
+    if in_16_bits and not in_integers:
         for name, tensor in exact.layout.views(rounded).items():
             if tensor.ndim == 3 or name == exact.embedding_name:
                 tensor.copy_(tensor.bfloat16())
-        assert not torch.equal(rough.logits(weights, tokens), exact.logits(weights, tokens))
-    assert_close(rough.logits(weights, tokens), exact.logits(rounded, tokens), 1e-5)
+    assert torch.equal(rough.logits(weights, tokens), exact.logits(weights, tokens)) != in_16_bits
+    assert_close(rough.logits(weights, tokens), exact.logits(rounded, tokens), 2e-4 if in_integers else 1e-5)
     found, expected = (t.train(weights, *random_batches(1), round_index=0) for t in (rough, exact))
     assert (found - expected).norm() < 0.3 * expected.norm()
+
+
+def scale_rows_apart(table, filters):
+    table *= torch.logspace(-3, 3, len(table))[:, None]
+    filters *= torch.logspace(3, -3, len(filters))[:, None, None]
+
+
+def align_rows(table, filters):
+    table[PAD + 1 :], filters[:] = 1, 1
+
+
+def keep_one_column(table, filters):
+    table[:, 1:], filters[:, 1:] = 0, 0
+
+
+def zero_some_rows(table, filters):
+    table[::2], filters[::2] = 0, 0
+
+
+@pytest.mark.parametrize("edit", [scale_rows_apart, align_rows, keep_one_column, zero_some_rows])
+def test_16_bit_products_hold_rows_of_any_size_and_direction(edit, simd_level):
+    model, tokens = small_model("textcnn", embedding_dim=660, filters=70), random_batches(0)[0][0, 0]
+    rough, exact = (fast_trainer(model, "cpu", precision) for precision in ("bfloat16", "float32"))
+    weights = exact.initial_weights()
+    tensors = exact.layout.views(weights)
+    edit(tensors[exact.embedding_name], next(tensor for tensor in tensors.values() if tensor.ndim == 3))
+    tolerance = 1e-3 if simd_level == "avx2" else 2e-2
+    assert_close(rough.logits(weights, tokens), exact.logits(weights, tokens), tolerance)
 
 
 @each_model

@@ -17,10 +17,10 @@
 #include <memory>
 #include <vector>
 
+#include "common/transpose.h"
 #include "topk/cpu/prefetcher.h"
 #include "topk/cpu/reaches.h"
 #include "topk/cpu/survivors.h"
-#include "topk/cpu/transpose.h"
 
 namespace dimkrum::topk {
 namespace {

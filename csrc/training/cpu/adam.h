@@ -23,6 +23,14 @@ struct Coordinates {
     return moved;
   }
 
+  // Asks the cache for what a step will write.
+  DIMKRUM_INLINE void prefetch(int64_t offset, int64_t count) const {
+    for (int i = 0; i < kNumWritten; ++i) {
+      for (int64_t done = 0; done < count; done += simd::kLineBytes / sizeof(T))
+        __builtin_prefetch(arrays[i] + offset + done, 1);
+    }
+  }
+
   // Returns the next `count` coordinates, and moves past them.
   Coordinates take(int64_t count) { return std::exchange(*this, *this + count); }
 };
@@ -36,6 +44,32 @@ class Adam {
       : step(steps_taken), tables_(tables), penalty_slope_(2 * penalty) {}
 
   int64_t step;  // the one in progress, counted from 1
+
+  // Updates one vector's worth of coordinates, given their gradient.
+  struct Step {
+    T size, correction, penalty_slope;
+
+    template <class Piece>
+    DIMKRUM_INLINE void operator()(const At& at, Piece piece, Vec<T> g) const {
+      T *weight = at.weights(), *first = at.arrays[At::kFirstMoment], *second = at.arrays[At::kSecondMoment];
+      const T *anchor = at.arrays[At::kAnchor], *radius = at.arrays[At::kRadius], *mask = at.arrays[At::kMask];
+      Vec<T> w = piece.load(weight), m = piece.load(first), v = piece.load(second);
+      if (anchor) g += penalty_slope * (w - piece.load(anchor));
+      if (mask) g *= piece.load(mask);
+      m += T(1 - kBeta1) * (g - m);
+      v = T(kBeta2) * v + T(1 - kBeta2) * g * g;
+      w -= size * m / (square_root(v) * correction + T(kEpsilon));
+      if (radius) {
+        const Vec<T> centre = piece.load(anchor), reach = piece.load(radius);
+        w = min_of(centre + reach, max_of(centre - reach, w));
+      }
+      piece.store(weight, w);
+      piece.store(first, m);
+      piece.store(second, v);
+    }
+  };
+
+  Step current() const { return step_at(step); }
 
   void update(const At& at, const T* gradient, int64_t count) const { update(at, gradient, count, step); }
 
@@ -51,27 +85,14 @@ class Adam {
  private:
   static T entry(const void* table, int64_t t) { return static_cast<const T*>(table)[t]; }
 
-  void update(const At& at, const T* gradient, int64_t count, int64_t t) const {
-    T *weight = at.weights(), *first = at.arrays[At::kFirstMoment], *second = at.arrays[At::kSecondMoment];
-    const T *anchor = at.arrays[At::kAnchor], *radius = at.arrays[At::kRadius], *mask = at.arrays[At::kMask];
-    const T step_size = entry(tables_.step_size, t), correction = entry(tables_.root_correction, t);
-    const T slope = penalty_slope_;
-    for_each_piece<T>(count, [&](auto piece) DIMKRUM_INLINE_LAMBDA {
-      Vec<T> w = piece.load(weight), m = piece.load(first), v = piece.load(second);
-      Vec<T> g = gradient ? piece.load(gradient) : Vec<T>{};
-      if (anchor) g += slope * (w - piece.load(anchor));
-      if (mask) g *= piece.load(mask);
-      m += T(1 - kBeta1) * (g - m);
-      v = T(kBeta2) * v + T(1 - kBeta2) * g * g;
-      w -= step_size * m / (square_root(v) * correction + T(kEpsilon));
-      if (radius) {
-        const Vec<T> centre = piece.load(anchor), reach = piece.load(radius);
-        w = min_of(centre + reach, max_of(centre - reach, w));
-      }
-      piece.store(weight, w);
-      piece.store(first, m);
-      piece.store(second, v);
-    });
+  Step step_at(int64_t t) const {
+    return {entry(tables_.step_size, t), entry(tables_.root_correction, t), penalty_slope_};
+  }
+
+  void update(At at, const T* gradient, int64_t count, int64_t t) const {
+    const Step take = step_at(t);
+    for_each_piece<T>(
+        count, [&](auto piece) DIMKRUM_INLINE_LAMBDA { take(at, piece, gradient ? piece.load(gradient) : Vec<T>{}); });
   }
 
   // How far a weight would fall if it had no gradient after step t. idle_adam.py derives the formula.

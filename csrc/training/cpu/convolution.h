@@ -3,7 +3,7 @@
 // Forward: one product gives every tap of every filter on every distinct token. A window's response is then
 // a sum of looked-up rows, pooled as it is formed. All-pad windows are identical, so only the first is visited.
 // Backward: only the winning window of each (text, filter) has a gradient, and only if ReLU and dropout let it
-// through. Each filter's gradient goes straight into Adam, and is never stored with the others.
+// through. A tap's gradient goes from the registers into Adam, and is never stored.
 #pragma once
 
 #include <limits>
@@ -13,7 +13,7 @@
 
 namespace dimkrum::training {
 
-// Applies a panel of filter taps to a batch's embedded tokens, in bfloat16 if the model asks for that.
+// Applies a panel of filter taps to a batch's embedded tokens, in 16 bits if the model asks for that.
 template <class T>
 class Projector {
  public:
@@ -21,9 +21,9 @@ class Projector {
 
   explicit Projector(const Model& model)
       : responses(0, kPanelFilters),
-        in_pairs_(kHasPairs<T> && model.in_bfloat16),
-        token_pairs_(0, ceil_div<int64_t>(model.embedding_dim, 2)),
-        tap_pairs_(0, token_pairs_.columns),
+        in_pairs_(kHasPairs<T> && model.in_16_bits),
+        token_pairs_(model.embedding_dim),
+        tap_pairs_(model.embedding_dim),
         panel_(in_pairs_ ? token_pairs_.columns : model.embedding_dim, kPanelFilters) {}
 
   Matrix<T> responses;  // by tap, then slot
@@ -32,7 +32,7 @@ class Projector {
     tokens_ = embedded;
     if constexpr (kHasPairs<T>) {
       if (!in_pairs_) return;
-      round_to_pairs(embedded, token_pairs_);
+      token_pairs_.round(embedded);
       tokens_ = token_pairs_;
     }
   }
@@ -42,9 +42,10 @@ class Projector {
     const View<T> out{responses[tap * tokens_.rows], num_slots, taps.rows, responses.stride};
     if constexpr (kHasPairs<T>) {
       if (in_pairs_) {
-        round_to_pairs(taps, tap_pairs_);
+        tap_pairs_.round(taps);
         transpose(tap_pairs_, panel_);
-        return multiply<false, true>(tokens_, panel_, out);
+        multiply<false, true>(tokens_, panel_, out);
+        return token_pairs_.restore_scale(tap_pairs_, out);
       }
     }
     transpose(taps, panel_);
@@ -54,7 +55,8 @@ class Projector {
  private:
   bool in_pairs_;
   View<T> tokens_;
-  Matrix<T> token_pairs_, tap_pairs_, panel_;
+  PairedRows<T> token_pairs_, tap_pairs_;
+  Matrix<T> panel_;
 };
 
 // The filters of one window size. Their features start at `first_feature`.
@@ -67,8 +69,7 @@ class Convolution {
         first_feature_(first_feature),
         weight_(flat, filters_, model.embedding_dim, taps),
         bias_(flat, filters_),
-        winners_(0, filters_),
-        gradient_(taps, model.embedding_dim) {}
+        winners_(0, filters_) {}
 
   void forward(const Batch& batch, Projector<T>& projector, const View<T>& features) {
     const View<T>& weights = weight_.values();
@@ -103,14 +104,14 @@ class Convolution {
       for (int64_t tap = 0; tap < taps_; ++tap) {
         int64_t num_inputs = 0;
         for (int64_t i = 0; i < num_windows; ++i) {
-          inputs_[num_inputs] = {windows_[i].slots[tap], windows_[i].gradient};
+          inputs_[num_inputs] = {windows_[i].slots[tap] * embedded.stride, windows_[i].gradient};
           num_inputs += windows_[i].slots[tap] != 0;
         }
         for_each_panel<kBackwardVectors>(embedded, [&](int64_t column, auto vectors) DIMKRUM_INLINE_LAMBDA {
-          backward_tap<decltype(vectors)::value>(num_inputs, filter, tap, column, embedded, embedded_gradient);
+          backward_tap<decltype(vectors)::value>(adam, num_inputs, filter * taps_ + tap, column, embedded,
+                                                 embedded_gradient);
         });
       }
-      if (adam) weight_.update(*adam, filter * taps_, gradient_);
     }
     if (adam) bias_.learn(*adam, feature_gradient, first_feature_);
   }
@@ -132,7 +133,7 @@ class Convolution {
 
   // The token under one tap of a window.
   struct Input {
-    int32_t slot;
+    int64_t offset;  // of its row, among the embedded tokens and their gradients
     T gradient;
   };
 
@@ -163,28 +164,31 @@ class Convolution {
   }
 
   template <int Vectors>
-  DIMKRUM_INLINE void backward_tap(int64_t num_inputs, int64_t filter, int64_t tap, int64_t column, View<T> embedded,
-                                   View<T> embedded_gradient) {
-    const T* weight_row = weight_.values()[filter * taps_ + tap] + column;
+  DIMKRUM_INLINE void backward_tap(const Adam<T>* adam, int64_t num_inputs, int64_t row, int64_t column,
+                                   View<T> embedded, View<T> embedded_gradient) {
+    const int64_t stride = weight_.values().stride, offset = row * stride + column;
+    const Coordinates<T> at = weight_.coordinates();
     Vec<T> weight[Vectors], sum[Vectors] = {};
-    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { weight[i] = load(weight_row + i * kLanes<T>); });
+    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { weight[i] = load(at.weights() + offset + i * kLanes<T>); });
+    if (adam && row + 1 < filters_ * taps_) at.prefetch(offset + stride, Vectors * kLanes<T>);
     for (const Input *next = inputs_.data(), *end = next + num_inputs; next < end; ++next) {
       const T gradient = next->gradient;
-      const T* input = embedded[next->slot] + column;
-      T* input_gradient = embedded_gradient[next->slot] + column;
+      const T* input = embedded.data + next->offset + column;
+      T* input_gradient = embedded_gradient.data + next->offset + column;
       unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
         sum[i] += gradient * load(input + i * kLanes<T>);
         store(input_gradient + i * kLanes<T>, load(input_gradient + i * kLanes<T>) + gradient * weight[i]);
       });
     }
-    T* weight_gradient = gradient_[tap] + column;
-    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { store(weight_gradient + i * kLanes<T>, sum[i]); });
+    if (!adam) return;
+    const auto take = adam->current();
+    unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { take(at, WholePiece<T>{offset + i * kLanes<T>}, sum[i]); });
   }
 
   int64_t taps_, filters_, first_feature_;
   Parameter<T> weight_;
   Bias<T> bias_;
-  Matrix<T> winners_, gradient_;  // winners_ holds positions, as T so that they share lanes with responses
+  Matrix<T> winners_;  // positions, as T so that they share lanes with responses
   std::vector<Window> windows_;
   std::vector<Input> inputs_;
 };

@@ -28,6 +28,7 @@ class Parameter {
   }
 
   const View<T>& values() const { return copies_[At::kWeight]; }
+  const At& coordinates() const { return working_; }
 
   // Padding has no gradient, so it stays zero.
   void update(const Adam<T>& adam, int64_t first_row, const View<T>& gradient) {

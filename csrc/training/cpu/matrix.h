@@ -7,7 +7,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "training/cpu/bfloat16.h"
+#include "common/transpose.h"
+#include "training/cpu/pairs.h"
 #include "training/cpu/vector_math.h"
 
 namespace dimkrum::training {
@@ -88,7 +89,7 @@ __attribute__((noinline)) void multiply_tile(const T* a, int64_t a_stride, const
 }
 
 // out = start + a b, or start + transpose(a) b. `start` may be empty, `out` itself, or one row with stride 0.
-// With InPairs, `a` and the transpose of `b` come from round_to_pairs().
+// With InPairs, `a` and the transpose of `b` are PairedRows, and `out` awaits their restore_scale().
 template <bool TransposeA = false, bool InPairs = false, class T>
 void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> start = {}) {
   const int64_t depth = TransposeA ? a.rows : a.columns;
@@ -109,40 +110,77 @@ void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> st
   } while (k < depth);
 }
 
-// Rounds to bfloat16, which halves the columns.
+// Rows rounded to 16 bits, which halves the columns.
 template <class T>
-void round_to_pairs(const View<T>& from, Matrix<T>& to) {
-  to.set_rows(from.rows);
-  for (int64_t row = 0; row < from.rows; ++row) {
-    for (int64_t column = 0; column < from.columns; column += 2 * kLanes<T>) {
-      const Vec<T> second = column + kLanes<T> < from.columns ? load(from[row] + column + kLanes<T>) : Vec<T>{};
-      store(to[row] + column / 2, round_to_pairs(load(from[row] + column), second));
+class PairedRows : public Matrix<T> {
+ public:
+  explicit PairedRows(int64_t unpaired_columns) : Matrix<T>(0, ceil_div<int64_t>(unpaired_columns, 2)) {}
+
+  void round(const View<T>& from) {
+    this->set_rows(from.rows);
+    if constexpr (kPairsAreIntegers) measure_units(from);
+    for (int64_t row = 0; row < from.rows; ++row) {
+      const T *values = from[row], scale = kPairsAreIntegers && units_[row] > 0 ? 1 / units_[row] : 1;
+      T* pairs = (*this)[row];
+      for (int64_t column = 0, columns = from.columns; column < columns; column += 2 * kLanes<T>) {
+        const Vec<T> second = column + kLanes<T> < columns ? load(values + column + kLanes<T>) : Vec<T>{};
+        store(pairs + column / 2, round_to_pairs(load(values + column) * scale, second * scale));
+      }
     }
   }
-}
+
+  // Turns the sums of products of these rows with those of `others` into ordinary numbers.
+  void restore_scale(const PairedRows& others, View<T> sums) const {
+    if constexpr (!kPairsAreIntegers) return;
+    for (int64_t column = 0; column < sums.columns; column += kLanes<T>) {
+      const Vec<T> their_units = load(others.units_.data() + column);
+      const T* units = units_.data();
+      for (int64_t row = 0; row < sums.rows; ++row) {
+        const Vec<T> sum = __builtin_convertvector(Vec<int32_t>(load(sums[row] + column)), Vec<T>);
+        store(sums[row] + column, sum * their_units * units[row]);
+      }
+    }
+  }
+
+ private:
+  // A row that is not finite has no finite unit, and so neither have its products.
+  void measure_units(const View<T>& from) {
+    units_.assign(ceil_div<int64_t>(from.rows, kLanes<T>) * kLanes<T>, 0);
+    for (int64_t first = 0; first < from.rows; first += kLanes<T>) {
+      Vec<T> squares[kLanes<T>] = {};
+      for (int64_t column = 0; column < from.columns; column += kLanes<T>) {
+        unrolled<kLanes<T>>([&](int i) DIMKRUM_INLINE_LAMBDA {
+          const Vec<T> values = load(from[min_of(first + i, from.rows - 1)] + column);
+          squares[i] += values * values;
+        });
+      }
+      for (int64_t row = first; row < min_of<int64_t>(first + kLanes<T>, from.rows); ++row) {
+        T total = 0;
+        for (int lane = 0; lane < kLanes<T>; ++lane) total += squares[row - first][lane];
+        units_[row] = std::sqrt(total) / kIntegerNorm;
+      }
+    }
+  }
+
+  std::vector<T> units_;  // by row: what the integer 1 stands for
+};
 
 template <class T>
-void transpose(const View<T>& from, const View<T>& to) {
-  constexpr int kSide = kLanes<T>;
-  constexpr auto kEveryLane = std::make_integer_sequence<int, kSide>{};
-  for (int64_t row = 0; row < from.rows; row += kSide) {
-    for (int64_t column = 0; column < from.columns; column += kSide) {
-      Vec<T> tile[kSide], next[kSide];
-      unrolled<kSide>([&](int i) DIMKRUM_INLINE_LAMBDA {
-        tile[i] = row + i < from.rows ? load(from[row + i] + column) : Vec<T>{};
-      });
-      // log2(side) perfect shuffles transpose a square.
-      unrolled<__builtin_ctz(kSide)>([&](int) DIMKRUM_INLINE_LAMBDA {
-        unrolled<kSide / 2>([&](int i) DIMKRUM_INLINE_LAMBDA {
-          next[2 * i] = interleave<0>(tile[i], tile[i + kSide / 2], kEveryLane);
-          next[2 * i + 1] = interleave<kSide / 2>(tile[i], tile[i + kSide / 2], kEveryLane);
-        });
-        unrolled<kSide>([&](int i) DIMKRUM_INLINE_LAMBDA { tile[i] = next[i]; });
-      });
-      unrolled<kSide>([&](int i) DIMKRUM_INLINE_LAMBDA {
-        if (column + i < from.columns) store(to[column + i] + row, tile[i]);
+void transpose(View<T> from, View<T> to) {
+  constexpr int kColumns = Transpose<T>::kColumns;
+  const int64_t whole_rows = from.rows / kLanes<T> * kLanes<T>;
+  for (int64_t row = 0; row < whole_rows; row += kLanes<T>) {
+    for (int64_t column = 0; column < from.columns; column += kColumns) {
+      Vec<T> columns[kColumns];
+      Transpose<T>::load(from[row] + column, from.stride, columns);
+      unrolled<kColumns>([&](int i) DIMKRUM_INLINE_LAMBDA {
+        if (column + i < from.columns) store(to[column + i] + row, columns[i]);
       });
     }
+  }
+  for (int64_t column = 0; whole_rows < from.rows && column < from.columns; ++column) {
+    store(to[column] + whole_rows, Vec<T>{});
+    for (int64_t row = whole_rows; row < from.rows; ++row) to[column][row] = from[row][column];
   }
 }
 

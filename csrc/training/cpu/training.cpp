@@ -194,7 +194,7 @@ void dispatch(const Model& model, Run run) {
 
 }  // namespace
 
-bool offers_bfloat16() { return has_fast_bfloat16(); }
+bool offers_16_bits() { return has_fast_pairs(); }
 
 void train(Model model, Examples examples, AdamTables tables, Client client, double dropout, double penalty) {
   dispatch(model, [&](auto tag) {

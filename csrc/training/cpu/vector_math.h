@@ -100,16 +100,6 @@ DIMKRUM_INLINE V hyperbolic_tangent(V x) {
   return 2 * sigmoid(x + x) - 1;
 }
 
-// Alternates the lanes of a and b, from lane First of each.
-template <int First, class V, int... Lane>
-DIMKRUM_INLINE V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * int(sizeof...(Lane)))...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){(First + Lane / 2 + Lane % 2 * int(sizeof...(Lane)))...});
-#endif
-}
-
 // Decaying momentum passes through the subnormal range, where x86 arithmetic can be 100 times slower.
 class FlushSubnormals {
 #if defined(__x86_64__)

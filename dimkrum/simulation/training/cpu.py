@@ -116,7 +116,7 @@ class CpuTrainer(Trainer):
             num_weights=len(weights),
             encoder=getattr(kernels.Encoder, type(model).__name__),
             is_float64=weights.dtype == torch.float64,
-            in_bfloat16=self.settings.precision == "bfloat16" and kernels.offers_bfloat16(),
+            in_16_bits=self.settings.precision == "bfloat16" and kernels.offers_16_bits(),
             vocab_size=model.embedding.num_embeddings,
             embedding_dim=model.embedding.embedding_dim,
             width=width,

@@ -6,7 +6,7 @@
 
 #include "common/simd.h"
 
-namespace dimkrum::topk {
+namespace dimkrum {
 
 template <class Work>
 class Transpose {
@@ -17,7 +17,7 @@ class Transpose {
   static constexpr int kColumns = 16 / sizeof(Work);
 
   // Lane i of columns[c] is rows[i * stride + c].
-  DIMKRUM_INLINE static void load(const Work* rows, int stride, Values (&columns)[kColumns]) {
+  DIMKRUM_INLINE static void load(const Work* rows, int64_t stride, Values (&columns)[kColumns]) {
     unrolled<kColumns>([&](int i) DIMKRUM_INLINE_LAMBDA {
       columns[i] = load_pieces(rows + i * stride, kColumns * stride);
     });
@@ -32,7 +32,7 @@ class Transpose {
   }
 
  private:
-  DIMKRUM_INLINE static Values load_pieces(const Work* from, [[maybe_unused]] int stride) {
+  DIMKRUM_INLINE static Values load_pieces(const Work* from, [[maybe_unused]] int64_t stride) {
 #if defined(__AVX2__)
     const auto two = [&](int first) DIMKRUM_INLINE_LAMBDA {
       const auto piece = [&](int i) DIMKRUM_INLINE_LAMBDA { return simd::load_bytes<__m128>(from + i * stride); };
@@ -55,4 +55,4 @@ class Transpose {
   }
 };
 
-}  // namespace dimkrum::topk
+}  // namespace dimkrum
