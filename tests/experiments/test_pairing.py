@@ -45,6 +45,12 @@ def test_honest_clients_train_once_while_the_attacker_is_left_out(reproduce, tra
     assert_as_alone(records, data_dir)
 
 
+def test_runs_without_an_attacker_are_trained_once_and_scored_each_on_its_own(reproduce, trained, data_dir):
+    records = reproduce('{ rule = "fedavg", attackers = 0, attack = ["badword", "badsent", "hiddenkiller"] }')
+    assert len(records) == 3 and trained == [CLIENTS] * ROUNDS
+    assert_as_alone(records, data_dir)
+
+
 @pytest.mark.parametrize("rule", ["fedavg", "dim-krum"])
 @pytest.mark.parametrize(
     "attacks",

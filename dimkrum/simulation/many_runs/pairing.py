@@ -23,7 +23,7 @@ def pairing_key(config: RunConfig) -> tuple[object, ...] | None:
     """Equal for runs that can be paired. A user's own class might break the assumptions, so it has none."""
     is_named = all(isinstance(part, str) for part in (config.model, config.attack, config.rule))
     # Pairing swaps the attackers' optimiser slots, and sampled clients need have none of their own.
-    if not (config.attackers and is_named) or config.clients_per_round:
+    if not is_named or config.clients_per_round:
         return None
     shared = {name: value for name, value in config.describe().items() if name not in _ATTACK_SETTINGS}
     return settings_key(shared, {}), config.seed, config.make_attack().needs_clean_update

@@ -128,7 +128,7 @@ class Federation:
                 train(
                     batches.inputs, batches.labels, clients=slots, constraints=constraints, out=self._updates
                 )
-            else:
+            elif rows:
                 inputs, labels, chosen = batches.inputs[rows], batches.labels[rows], [slots[r] for r in rows]
                 self._updates[rows] = train(inputs, labels, clients=chosen, constraints=constraints)
 
