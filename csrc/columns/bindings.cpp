@@ -14,6 +14,7 @@ PYBIND11_MODULE(columns, module) {
   module.def("pair_sums", &dimkrum::columns::pair_sums, ReleaseGil());
   module.def("products_with", &dimkrum::columns::products_with, ReleaseGil());
   module.def("take_columns", &dimkrum::columns::take_columns, ReleaseGil());
+  module.def("raise_peaks", &dimkrum::columns::raise_peaks, ReleaseGil());
   module.def("voted_mean", &dimkrum::columns::voted_mean, ReleaseGil());
   module.def("tally_signs", &dimkrum::columns::tally_signs, ReleaseGil());
   module.def("window_mean", &dimkrum::columns::window_mean, ReleaseGil());

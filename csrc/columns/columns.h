@@ -64,6 +64,8 @@ void distances_to_sum(Block block, Limits limits, Terms terms, Doubles sums);
 void pair_sums(Block block, Limits limits, bool wide, int64_t term, int64_t origin, Doubles sums);
 void products_with(Block block, Limits limits, int64_t direction, int64_t origin, Doubles sums);
 void take_columns(Block block, Limits limits, Buffer<const int64_t> columns, int64_t count, Doubles out);
+// Raises `peaks`, which is (rows - 1, num_runs), to the gaps between each row and the last.
+void raise_peaks(Block block, Limits limits, int64_t run_length, int64_t num_runs, Doubles peaks);
 bool voted_mean(Block block, Limits limits, Vote vote, Output out);
 // Adds to `counts`. `wide` takes the keys of float64 values.
 bool tally_signs(Block block, Limits limits, bool wide, bool has_origin, Brackets brackets, Buffer<int64_t> counts);

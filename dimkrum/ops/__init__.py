@@ -10,6 +10,7 @@ from dimkrum.ops.columns.distances import (
     squared_distances_to,
     squared_norms,
 )
+from dimkrum.ops.columns.gaps import largest_gaps
 from dimkrum.ops.columns.order import mean_around_median, median, trimmed_mean
 from dimkrum.ops.columns.passes import NonFiniteRows, non_finite_rows, refuse_huge_rows
 from dimkrum.ops.columns.residuals import corrected_sum, residual_confidence
@@ -26,6 +27,7 @@ __all__ = [
     "Vector",
     "corrected_sum",
     "inner_products",
+    "largest_gaps",
     "manhattan_distances",
     "mean",
     "mean_around_median",

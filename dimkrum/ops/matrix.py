@@ -211,6 +211,12 @@ class Matrix:
         matrix._set_streaming(self._strided)
         return matrix
 
+    def unsharded(self) -> Self:
+        """The columns held here, as if no other rank had any."""
+        matrix = self._copy()
+        matrix.shards, matrix.first_column, matrix.total_d = UNSHARDED, 0, self.d
+        return matrix
+
     def tensors(self, row: int) -> Sequence[Tensor]:
         """One client's tensors, as they were given."""
         return self._clients[self._sources[row]]  # type: ignore[no-any-return]

@@ -44,6 +44,7 @@ def main():
         columns.pair_sums(*few, few[0].work_dtype, PairTerm.GAP, None)
         columns.products_with(*few, 1, origin)
         columns.take_columns(*few, np.zeros(1, np.int64))
+        columns.raise_peaks(*few, 256, torch.zeros(2, 1, dtype=torch.float64))
         columns.voted_mean(*few, Vote(2, int(not other), other, other), out, None)
         brackets = Brackets(*np.zeros((3, 3), np.int64), 8)
         columns.tally_signs(*few, other, brackets, brackets.empty_tally(out.device), None)

@@ -5,7 +5,7 @@ import torch
 
 import dimkrum
 from dimkrum import Bucketing, Compose, NearestNeighborMixing, NormClipping, ops
-from dimkrum.rules import locating, suspects
+from dimkrum.rules import suspects
 from tests.rules.cases import DEVICES, assert_same_round, random_rows
 
 N, WORDS, WIDTH = 10, 300, 20
@@ -59,8 +59,8 @@ def test_few_honest_updates_raise_an_alarm(name, steps):
 
 @every_watchful_rule
 def test_only_a_round_with_suspects_searches_for_places(name, monkeypatch):
-    searches, search = [], locating._largest_gaps
-    monkeypatch.setattr(locating, "_largest_gaps", lambda pair: searches.append(1) or search(pair))
+    searches, search = [], ops.largest_gaps
+    monkeypatch.setattr(ops, "largest_gaps", lambda *arguments: searches.append(1) or search(*arguments))
     assert not make(name)(honest()).suspects and not searches
     assert make(name)(backdoored()).suspects and searches == [1]
 
@@ -95,16 +95,6 @@ def test_layers_are_named_by_position_and_a_vector_by_its_columns(pack, tensors,
     updates[3]["table"][217, 7] += 100 * (not tensors)
     why = make("dim-krum")(map(pack, updates)).suspects[3]
     assert (why.tensors, why.rows) == (tensors, rows)
-
-
-@pytest.mark.parametrize("d", [1, 63, 64, 40_001])
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_largest_gaps_are_exact_in_any_number_of_chunks(d, device):
-    x = random_rows(2, d, dtype=torch.float64, device=device)
-    expected = (x[0] - x[1]).abs().topk(min(locating.GAPS, d))
-    for budget in (None, 2**20):
-        columns, gaps = locating._largest_gaps(ops.Matrix.from_stacked(x).using(max_memory=budget))
-        assert (columns.tolist(), gaps.tolist()) == (expected.indices.tolist(), expected.values.tolist())
 
 
 def test_naming_suspects_changes_no_result(monkeypatch):

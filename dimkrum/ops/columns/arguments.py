@@ -11,6 +11,8 @@ from torch import Tensor
 from dimkrum.ops.block import Block
 from dimkrum.ops.matrix import Matrix
 
+RUN_UNIT = 256  # columns; a run of `raise_peaks` is a multiple, so that no tile lies in two
+
 
 class Noise(NamedTuple):
     """Gaussian noise for each column, a function of `seed` and the column's place in the whole model alone.

@@ -68,6 +68,10 @@ def take_columns(matrix: Matrix, block: Block, columns: np.ndarray) -> Tensor:
     return torch.from_numpy(values)
 
 
+def raise_peaks(matrix: Matrix, block: Block, run_length: int, peaks: Tensor) -> None:
+    _kernels().raise_peaks(block, _limits(matrix), run_length, peaks.shape[1], peaks)
+
+
 def voted_mean(matrix: Matrix, block: Block, vote: Vote, out: Tensor, alarm: np.ndarray | None) -> None:
     _report(_kernels().voted_mean(block, _limits(matrix), vote, Output.of(out)), alarm)
 

@@ -78,6 +78,13 @@ def take_columns(matrix: Matrix, block: Block, columns: np.ndarray) -> Tensor:
     return torch.cat(taken, 1)
 
 
+def raise_peaks(matrix: Matrix, block: Block, run_length: int, peaks: Tensor) -> None:
+    for place, values in _pieces(matrix, block):
+        runs = (torch.arange(place.start, place.stop, device=peaks.device) + block.start) // run_length
+        gaps = (values[:-1] - values[-1]).abs()
+        peaks.scatter_reduce_(1, runs.expand_as(gaps), gaps, "amax")
+
+
 def voted_mean(matrix: Matrix, block: Block, vote: Vote, out: Tensor, alarm: np.ndarray | None) -> None:
     for place, values in _pieces(matrix, block):
         voters, origin = _voters(values, vote.has_origin)

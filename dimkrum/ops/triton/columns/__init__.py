@@ -3,6 +3,7 @@
 from dimkrum.ops.triton.columns.mixing import dense_sums
 from dimkrum.ops.triton.columns.order import window_mean
 from dimkrum.ops.triton.columns.pairs import pair_sums
+from dimkrum.ops.triton.columns.peaks import raise_peaks
 from dimkrum.ops.triton.columns.products import products_with
 from dimkrum.ops.triton.columns.residuals import corrected_sum, residual_confidence
 from dimkrum.ops.triton.columns.samples import take_columns
@@ -15,6 +16,7 @@ __all__ = [
     "distances_to_sum",
     "pair_sums",
     "products_with",
+    "raise_peaks",
     "residual_confidence",
     "take_columns",
     "tally_signs",
