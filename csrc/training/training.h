@@ -13,7 +13,7 @@ struct Model {
   int64_t num_weights;
   Encoder encoder;
   bool is_float64;
-  bool in_16_bits;  // for the convolutions' forward products; only if offers_16_bits()
+  bool in_16_bits;  // for the convolutions' forward products, or all recurrent ones; only if offers_16_bits()
   int64_t vocab_size, embedding_dim;
   int64_t width;   // filters for each window, or the size of a recurrent state
   int64_t hidden;  // 0 for a head with no hidden layer

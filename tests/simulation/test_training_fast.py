@@ -78,6 +78,24 @@ def test_bfloat16_rounds_the_operands_of_the_convolutions_and_nothing_else(embed
     assert (found - expected).norm() < 0.3 * expected.norm()
 
 
+@pytest.mark.parametrize("name", ["bigru", "bilstm"])
+@pytest.mark.parametrize(("embedding_dim", "state_size"), [(7, 5), (49, 70), (660, 230)])
+def test_recurrent_products_in_16_bits_follow_those_in_float32(name, embedding_dim, state_size, simd_level):
+    model = small_model(name, embedding_dim=embedding_dim, state_size=state_size)
+    rough, exact = (fast_trainer(model, "cpu", precision) for precision in ("bfloat16", "float32"))
+    weights, (tokens, labels) = exact.initial_weights(), random_batches(1, steps=1, batch=81)
+    tolerance = 1e-3 if simd_level == "avx2" else 3e-2
+    found, expected = (trainer.logits(weights, tokens[0, 0]) for trainer in (rough, exact))
+    assert torch.equal(found, expected) != cpu_kernels("training").offers_16_bits()
+    assert_close(found, expected, tolerance)
+    for trainer in (rough, exact):
+        trainer.train(weights, tokens, labels, round_index=0)
+    # After one step, the first moment is a multiple of the gradient.
+    found, expected = (exact.layout.views(trainer.moments[0, 0]) for trainer in (rough, exact))
+    for key in expected:
+        assert_close(found[key], expected[key], 5 * tolerance, key)
+
+
 def scale_rows_apart(table, filters):
     table *= torch.logspace(-3, 3, len(table))[:, None]
     filters *= torch.logspace(3, -3, len(filters))[:, None, None]

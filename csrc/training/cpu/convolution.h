@@ -21,32 +21,24 @@ class Projector {
 
   explicit Projector(const Model& model)
       : responses(0, kPanelFilters),
-        in_pairs_(kHasPairs<T> && model.in_16_bits),
-        token_pairs_(model.embedding_dim),
-        tap_pairs_(model.embedding_dim),
-        panel_(in_pairs_ ? token_pairs_.columns : model.embedding_dim, kPanelFilters) {}
+        in_pairs_(model.in_16_bits),
+        paired_tokens_(Paired<T>::by_rows(model.embedding_dim)),
+        paired_taps_(kPanelFilters, model.embedding_dim),
+        panel_(model.embedding_dim, kPanelFilters) {}
 
   Matrix<T> responses;  // by tap, then slot
 
   void set_tokens(const View<T>& embedded) {
     tokens_ = embedded;
-    if constexpr (kHasPairs<T>) {
-      if (!in_pairs_) return;
-      token_pairs_.round(embedded);
-      tokens_ = token_pairs_;
-    }
+    if (in_pairs_) paired_tokens_.round_rows(embedded);
   }
 
   // Fills the responses of the first `num_slots` tokens to one tap of each filter.
   void project(const View<T>& taps, int64_t tap, int64_t num_slots) {
     const View<T> out{responses[tap * tokens_.rows], num_slots, taps.rows, responses.stride};
-    if constexpr (kHasPairs<T>) {
-      if (in_pairs_) {
-        tap_pairs_.round(taps);
-        transpose(tap_pairs_, panel_);
-        multiply<false, true>(tokens_, panel_, out);
-        return token_pairs_.restore_scale(tap_pairs_, out);
-      }
+    if (in_pairs_) {
+      paired_taps_.round(taps);
+      return multiply(paired_tokens_, paired_taps_.paired(), out);
     }
     transpose(taps, panel_);
     multiply(tokens_, panel_, out);
@@ -55,7 +47,8 @@ class Projector {
  private:
   bool in_pairs_;
   View<T> tokens_;
-  PairedRows<T> token_pairs_, tap_pairs_;
+  Paired<T> paired_tokens_;
+  PairedTranspose<T> paired_taps_;
   Matrix<T> panel_;
 };
 

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "training/cpu/adam.h"
-#include "training/cpu/matrix.h"
+#include "training/cpu/paired.h"
 
 namespace dimkrum::training {
 
@@ -72,41 +72,68 @@ class Bias : public Parameter<T> {
   Matrix<T> gradient_;
 };
 
+// The operands of a linear layer's three products, in 16 bits.
+template <class T>
+struct PairedOperands {
+  PairedOperands(int64_t inputs, int64_t outputs)
+      : transposed_weight(outputs, inputs),
+        weight(Paired<T>::by_columns(inputs)),
+        input_rows(Paired<T>::by_rows(inputs)),
+        input_columns(Paired<T>::by_columns(inputs)),
+        gradient_rows(Paired<T>::by_rows(outputs)),
+        gradient_columns(Paired<T>::by_columns(outputs)) {}
+
+  PairedTranspose<T> transposed_weight;
+  Paired<T> weight, input_rows, input_columns, gradient_rows, gradient_columns;
+};
+
 template <class T>
 class Linear {
  public:
-  Linear(Parameter<T> weight, Bias<T> bias)
-      : weight_(std::move(weight)),
-        bias_(std::move(bias)),
-        transposed_(weight_.values().columns, weight_.values().rows),
-        gradient_(0, weight_.values().columns) {
-    transpose(weight_.values(), transposed_);
+  Linear(Parameter<T> weight, Bias<T> bias, bool in_16_bits = false)
+      : weight_(std::move(weight)), bias_(std::move(bias)), gradient_(0, weight_.values().columns) {
+    const int64_t inputs = weight_.values().columns, outputs = weight_.values().rows;
+    if (in_16_bits) paired_.emplace(inputs, outputs);
+    else transposed_ = Matrix<T>(inputs, outputs);
+    prepare_weight();
   }
 
   static Linear take(Coordinates<T>& flat, int64_t inputs, int64_t outputs) {
     return {Parameter<T>(flat, outputs, inputs), Bias<T>(flat, outputs)};  // braces evaluate in order
   }
 
-  void forward(const View<T>& input, const View<T>& output) const {
-    multiply(input, transposed_, output, View<T>{bias_.values().data});
+  void forward(const View<T>& input, const View<T>& output) {
+    const View<T> bias{bias_.values().data};
+    if (!paired_) return multiply(input, transposed_, output, bias);
+    paired_->input_rows.round_rows(input);
+    multiply(paired_->input_rows, paired_->transposed_weight.paired(), output, bias);
+  }
+
+  // For an input of zeros.
+  void forward_bias(const View<T>& output) const {
+    for (int64_t row = 0; row < output.rows; ++row) std::copy_n(bias_.values().data, output.columns, output[row]);
   }
 
   // Writes the input's gradient, or adds it to `start`.
-  void backward(const View<T>& output_gradient, const View<T>& input_gradient, View<T> start = {}) const {
-    multiply(output_gradient, weight_.values(), input_gradient, start);
+  void backward(const View<T>& output_gradient, const View<T>& input_gradient, View<T> start = {}) {
+    if (!paired_) return multiply(output_gradient, weight_.values(), input_gradient, start);
+    paired_->gradient_rows.round_rows(output_gradient);
+    multiply(paired_->gradient_rows, paired_->weight, input_gradient, start);
   }
 
   void learn(const Adam<T>* adam, const View<T>& input, const View<T>& output_gradient) {
     if (!adam) return;
+    if (paired_) paired_->input_columns.round_columns(input), paired_->gradient_columns.round_columns(output_gradient);
     // In blocks, so that each gradient is used while it is in the cache.
     for (int64_t first = 0; first < output_gradient.columns; first += kLearnBlock) {
       gradient_.set_rows(min_of(kLearnBlock, output_gradient.columns - first));
       const View<T> block{output_gradient.data + first, output_gradient.rows, gradient_.rows, output_gradient.stride};
-      multiply<true>(block, input, gradient_);
+      if (paired_) multiply<true>(paired_->gradient_columns, paired_->input_columns, gradient_, {}, first);
+      else multiply<true>(block, input, gradient_);
       weight_.update(*adam, first, gradient_);
     }
     bias_.learn(*adam, output_gradient);
-    transpose(weight_.values(), transposed_);
+    prepare_weight();
   }
 
   void write_back() {
@@ -117,9 +144,16 @@ class Linear {
  private:
   static constexpr int64_t kLearnBlock = 16 * kTileRows;
 
+  void prepare_weight() {
+    if (!paired_) return transpose(weight_.values(), transposed_);
+    paired_->transposed_weight.round(weight_.values());
+    paired_->weight.round_columns(weight_.values());
+  }
+
   Parameter<T> weight_;
   Bias<T> bias_;
   Matrix<T> transposed_, gradient_;
+  std::optional<PairedOperands<T>> paired_;
 };
 
 template <class T>

@@ -64,14 +64,23 @@ DIMKRUM_INLINE void for_each_panel(const View<T>& matrix, Visit visit) {
   }
 }
 
+// What the integer 1 stands for, in the operands of each row and each column of a product of pairs.
+template <class T>
+struct Units {
+  const T *of_rows = nullptr, *of_columns = nullptr;
+};
+
 template <int Rows, int Vectors, bool TransposeA, bool InPairs, class T>
 __attribute__((noinline)) void multiply_tile(const T* a, int64_t a_stride, const T* b, int64_t b_stride, int64_t depth,
-                                             const T* start, int64_t start_stride, T* out, int64_t out_stride) {
+                                             const T* start, int64_t start_stride, T* out, int64_t out_stride,
+                                             Units<T> units) {
+  constexpr bool kInIntegers = InPairs && kPairsAreIntegers;
+  const auto starting = [&](int i) DIMKRUM_INLINE_LAMBDA {
+    return start ? load(start + i / Vectors * start_stride + i % Vectors * kLanes<T>) : Vec<T>{};
+  };
   Vec<T> sums[Rows][Vectors];
-  unrolled<Rows * Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
-    sums[i / Vectors][i % Vectors] =
-        start ? load(start + i / Vectors * start_stride + i % Vectors * kLanes<T>) : Vec<T>{};
-  });
+  unrolled<Rows * Vectors>(
+      [&](int i) DIMKRUM_INLINE_LAMBDA { sums[i / Vectors][i % Vectors] = kInIntegers ? Vec<T>{} : starting(i); });
   for (int64_t k = 0; k < depth; ++k, b += b_stride, a += TransposeA ? a_stride : 1) {
     Vec<T> right[Vectors];
     unrolled<Vectors>([&](int j) DIMKRUM_INLINE_LAMBDA { right[j] = load(b + j * kLanes<T>); });
@@ -84,14 +93,19 @@ __attribute__((noinline)) void multiply_tile(const T* a, int64_t a_stride, const
     });
   }
   unrolled<Rows * Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {
-    store(out + i / Vectors * out_stride + i % Vectors * kLanes<T>, sums[i / Vectors][i % Vectors]);
+    Vec<T> sum = sums[i / Vectors][i % Vectors];
+    if constexpr (kInIntegers) {
+      sum = __builtin_convertvector(Vec<int32_t>(sum), Vec<T>) * load(units.of_columns + i % Vectors * kLanes<T>);
+      sum = sum * units.of_rows[i / Vectors] + starting(i);
+    }
+    store(out + i / Vectors * out_stride + i % Vectors * kLanes<T>, sum);
   });
 }
 
 // out = start + a b, or start + transpose(a) b. `start` may be empty, `out` itself, or one row with stride 0.
-// With InPairs, `a` and the transpose of `b` are PairedRows, and `out` awaits their restore_scale().
+// InPairs and `units` are for paired.h.
 template <bool TransposeA = false, bool InPairs = false, class T>
-void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> start = {}) {
+void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> start = {}, Units<T> units = {}) {
   const int64_t depth = TransposeA ? a.rows : a.columns;
   int64_t k = 0;
   do {
@@ -101,7 +115,8 @@ void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> st
         with_constant<kTileRows>(out.rows - row, [&](auto rows) {
           multiply_tile<decltype(rows)::value, decltype(vectors)::value, TransposeA, InPairs, T>(
               TransposeA ? a[k] + row : a[row] + k, a.stride, b[k] + column, b.stride, block,
-              start.data ? start[row] + column : nullptr, start.stride, out[row] + column, out.stride);
+              start.data ? start[row] + column : nullptr, start.stride, out[row] + column, out.stride,
+              InPairs ? Units<T>{units.of_rows + row, units.of_columns + column} : units);
         });
       }
     });
@@ -109,61 +124,6 @@ void multiply(const View<T>& a, const View<T>& b, const View<T>& out, View<T> st
     k += block;
   } while (k < depth);
 }
-
-// Rows rounded to 16 bits, which halves the columns.
-template <class T>
-class PairedRows : public Matrix<T> {
- public:
-  explicit PairedRows(int64_t unpaired_columns) : Matrix<T>(0, ceil_div<int64_t>(unpaired_columns, 2)) {}
-
-  void round(const View<T>& from) {
-    this->set_rows(from.rows);
-    if constexpr (kPairsAreIntegers) measure_units(from);
-    for (int64_t row = 0; row < from.rows; ++row) {
-      const T *values = from[row], scale = kPairsAreIntegers && units_[row] > 0 ? 1 / units_[row] : 1;
-      T* pairs = (*this)[row];
-      for (int64_t column = 0, columns = from.columns; column < columns; column += 2 * kLanes<T>) {
-        const Vec<T> second = column + kLanes<T> < columns ? load(values + column + kLanes<T>) : Vec<T>{};
-        store(pairs + column / 2, round_to_pairs(load(values + column) * scale, second * scale));
-      }
-    }
-  }
-
-  // Turns the sums of products of these rows with those of `others` into ordinary numbers.
-  void restore_scale(const PairedRows& others, View<T> sums) const {
-    if constexpr (!kPairsAreIntegers) return;
-    for (int64_t column = 0; column < sums.columns; column += kLanes<T>) {
-      const Vec<T> their_units = load(others.units_.data() + column);
-      const T* units = units_.data();
-      for (int64_t row = 0; row < sums.rows; ++row) {
-        const Vec<T> sum = __builtin_convertvector(Vec<int32_t>(load(sums[row] + column)), Vec<T>);
-        store(sums[row] + column, sum * their_units * units[row]);
-      }
-    }
-  }
-
- private:
-  // A row that is not finite has no finite unit, and so neither have its products.
-  void measure_units(const View<T>& from) {
-    units_.assign(ceil_div<int64_t>(from.rows, kLanes<T>) * kLanes<T>, 0);
-    for (int64_t first = 0; first < from.rows; first += kLanes<T>) {
-      Vec<T> squares[kLanes<T>] = {};
-      for (int64_t column = 0; column < from.columns; column += kLanes<T>) {
-        unrolled<kLanes<T>>([&](int i) DIMKRUM_INLINE_LAMBDA {
-          const Vec<T> values = load(from[min_of(first + i, from.rows - 1)] + column);
-          squares[i] += values * values;
-        });
-      }
-      for (int64_t row = first; row < min_of<int64_t>(first + kLanes<T>, from.rows); ++row) {
-        T total = 0;
-        for (int lane = 0; lane < kLanes<T>; ++lane) total += squares[row - first][lane];
-        units_[row] = std::sqrt(total) / kIntegerNorm;
-      }
-    }
-  }
-
-  std::vector<T> units_;  // by row: what the integer 1 stands for
-};
 
 template <class T>
 void transpose(View<T> from, View<T> to) {

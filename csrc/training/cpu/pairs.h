@@ -2,8 +2,8 @@
 //
 // AVX-512 has bfloat16, summed in float32. Its instructions are written as assembly, so that the module needs no
 // second build and the compiler cannot use them anywhere that has_fast_pairs() does not guard.
-// AVX2 has only integers. Each row is scaled to a norm of 32,767, so by Cauchy and Schwarz no product of two rows
-// overflows 32 bits. Its error is about 1e-5 of the rows' norms, a tenth of bfloat16's at 300 columns.
+// AVX2 has only integers. Each row or column is scaled to a norm of 32,767, so by Cauchy and Schwarz no product of two
+// overflows 32 bits. Its error is about 1e-5 of their norms, a tenth of bfloat16's at a depth of 300.
 #pragma once
 
 #include "training/cpu/vector_math.h"
@@ -21,10 +21,16 @@ constexpr bool kHasPairs = simd::kBytes >= 32 && std::is_same_v<T, float>;
 inline bool has_fast_pairs() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 
 // Neighbouring values become a pair: those of `first` in the lower lanes, and those of `second` in the upper.
-DIMKRUM_INLINE Vec<float> round_to_pairs(Vec<float> first, Vec<float> second) {
+DIMKRUM_INLINE Vec<float> pair_neighbours(Vec<float> first, Vec<float> second) {
   Vec<float> pairs;
   asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "vm"(first), "v"(second));
   return pairs;
+}
+
+// Each lane of `first` and that of `second` become a pair.
+DIMKRUM_INLINE Vec<float> pair_lanes(Vec<float> first, Vec<float> second) {
+  return pair_neighbours(simd::shuffle<0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23>(first, second),
+                         simd::shuffle<8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31>(first, second));
 }
 
 DIMKRUM_INLINE Vec<float> add_pair_products(Vec<float> sum, Vec<float> left, Vec<float> right) {
@@ -34,9 +40,14 @@ DIMKRUM_INLINE Vec<float> add_pair_products(Vec<float> sum, Vec<float> left, Vec
 #elif defined(__AVX2__)
 inline bool has_fast_pairs() { return true; }
 
-DIMKRUM_INLINE Vec<float> round_to_pairs(Vec<float> first, Vec<float> second) {
+DIMKRUM_INLINE Vec<float> pair_neighbours(Vec<float> first, Vec<float> second) {
   const __m256i by_halves = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
   return Vec<float>(_mm256_permute4x64_epi64(by_halves, 0b11'01'10'00));
+}
+
+DIMKRUM_INLINE Vec<float> pair_lanes(Vec<float> first, Vec<float> second) {
+  const __m256i upper = _mm256_slli_epi32(_mm256_cvtps_epi32(second), 16);
+  return Vec<float>(_mm256_blend_epi16(_mm256_cvtps_epi32(first), upper, 0b1010'1010));
 }
 
 // The bits of `sum` are an integer too.
@@ -50,7 +61,8 @@ DIMKRUM_INLINE Vec<float> add_pair_products(Vec<float> sum, Vec<float> left, Vec
 inline bool has_fast_pairs() { return false; }
 
 // Declared for the branches that kHasPairs discards.
-Vec<float> round_to_pairs(Vec<float>, Vec<float>);
+Vec<float> pair_neighbours(Vec<float>, Vec<float>);
+Vec<float> pair_lanes(Vec<float>, Vec<float>);
 Vec<float> add_pair_products(Vec<float>, Vec<float>, Vec<float>);
 #endif
 

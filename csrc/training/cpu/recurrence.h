@@ -131,8 +131,8 @@ class Direction {
     const int64_t width = Cell::kGates * model.width;
     Parameter<T> input_weight(flat, width, model.embedding_dim), state_weight(flat, width, model.width);
     Bias<T> input_bias(flat, width), state_bias(flat, width);
-    return Direction({std::move(input_weight), std::move(input_bias)}, {std::move(state_weight), std::move(state_bias)},
-                     model.width, reversed);
+    return Direction({std::move(input_weight), std::move(input_bias), model.in_16_bits},
+                     {std::move(state_weight), std::move(state_bias), model.in_16_bits}, model.width, reversed);
   }
 
   void forward(const Batch& batch, const Packing& packing, const View<T>& embedded, const View<T>& features) {
@@ -145,10 +145,10 @@ class Direction {
     }
     for (int64_t time = 0; time < packing.num_steps(); ++time) {
       const int64_t start = packing.starts[time], count = packing.running(time);
-      View<T> previous = previous_.slice(start, count);
+      const View<T> previous = previous_.slice(start, count);
       std::copy_n(hidden_.data, count * hidden_.stride, previous.data);
-      if (time == 0) previous.columns = 0;  // the first state is zero, which leaves only the bias
-      state_layer_.forward(previous, gates_.slice(start, count));
+      if (time == 0) state_layer_.forward_bias(gates_.slice(start, count));
+      else state_layer_.forward(previous, gates_.slice(start, count));
       for (int64_t i = 0; i < count; ++i) Cell::forward(rows(batch, packing, time, i));
     }
     for (int64_t i = 0; i < batch.size(); ++i)
