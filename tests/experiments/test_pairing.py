@@ -68,6 +68,13 @@ def test_runs_that_part_go_on_alone(reproduce, trained, data_dir, rule, attacks)
     assert_as_alone(records, data_dir)
 
 
+def test_runs_that_part_together_go_on_together(reproduce, trained, data_dir):
+    attack = 'attack = "sign-flip", attack_options = [{ scale = 2 }, { scale = 3 }]'
+    records = reproduce(f'{{ rule = "fedavg", {attack}, poison_rate = [0.5, 1] }}')  # the rate is not used
+    assert len(records) == 4 and trained.count(CLIENTS) == 1 + 2 * (ROUNDS - 1)
+    assert_as_alone(records, data_dir)
+
+
 @pytest.mark.parametrize("attacks", ['"sdba", "min-max", "split-trigger"', '"layer-critical", "awp"'])
 def test_a_window_and_a_server_that_trains_change_no_record(reproduce, data_dir, attacks):
     window = "attack_start = 2, attack_end = 2"

@@ -2,7 +2,8 @@
 
 While a rule leaves the attackers out, such runs have the same global model, so their honest clients get the
 same inputs. They share one trainer, in which only the attackers' optimiser states are swapped. A run whose
-model departs from the others' writes a checkpoint, and goes on alone later. No record changes.
+model departs from the others' writes a checkpoint, and goes on later, with any that departed alike.
+No record changes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,13 +37,12 @@ def attempt_together(jobs: Sequence[RunJob], on_round: OnRound | None = None) ->
     """
     if len(jobs) == 1:
         return [jobs[0].attempt(on_round)]
-    runs: list[_PairedRun] = []
+    records: dict[str, Record] = {}
+    groups = [list(jobs)]
     with suppress(Exception):  # alone, the run that is to blame will fail again, and the others will not
-        for job in jobs:
-            runs.append(_PairedRun(job, runs[0] if runs else None))
-        _play_in_step(runs, on_round)
-    records = [run.record if run.is_over else None for run in runs]
-    return records + [None] * (len(jobs) - len(runs))
+        while groups:
+            groups += _play_in_step(groups.pop(), on_round, records)
+    return [records.get(job.config.name) for job in jobs]
 
 
 class _PairedRun(RunInProgress):
@@ -61,10 +61,18 @@ class _PairedRun(RunInProgress):
         self._own_state = trainer.moments[:, slots], trainer.step_counts[slots]
 
 
-def _play_in_step(runs: list[_PairedRun], on_round: OnRound | None) -> None:
-    first = runs[0]
+def _play_in_step(
+    jobs: list[RunJob], on_round: OnRound | None, records: dict[str, Record]
+) -> list[list[RunJob]]:
+    """Adds the finished runs to `records`, and returns the groups that parted from them together.
+
+    The jobs are all new, or all from one such group, whose checkpoints hold the same honest optimisers.
+    """
+    first = _PairedRun(jobs[0], None)
+    runs, parted = [first, *(_PairedRun(job, first) for job in jobs[1:])], []
     while runs:
-        staying = [] if first.job.is_late else _most_alike(runs)
+        staying, *others = [[]] if first.job.is_late else _by_model(runs)
+        parted += [[run.job for run in group] for group in others if len(group) > 1]
         for run in runs:
             if run not in staying:
                 with run.turn():
@@ -72,12 +80,15 @@ def _play_in_step(runs: list[_PairedRun], on_round: OnRound | None) -> None:
         for position, run in enumerate(staying):
             with run.turn():
                 run.play_round(None if position else on_round, honest_are_trained=position > 0)
+            if run.is_over:
+                records[run.job.config.name] = run.record
         runs = [run for run in staying if not run.is_over]
     first.return_trainer()
+    return [] if first.job.is_late else parted
 
 
-def _most_alike(runs: list[_PairedRun]) -> list[_PairedRun]:
-    """The largest group whose global models have the same bits."""
+def _by_model(runs: list[_PairedRun]) -> list[list[_PairedRun]]:
+    """The groups whose global models have the same bits, the largest first."""
     groups: list[list[_PairedRun]] = []
     for run in runs:
         bits = run.federation.weights.view(torch.uint8)
@@ -87,4 +98,4 @@ def _most_alike(runs: list[_PairedRun]) -> list[_PairedRun]:
                 break
         else:
             groups.append([run])
-    return max(groups, key=len)
+    return sorted(groups, key=len, reverse=True)
