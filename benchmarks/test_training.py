@@ -10,7 +10,8 @@ from math import ceil
 import pytest
 import torch
 
-from benchmarks.harness import DEVICES, PAPER_N, Target
+from benchmarks.conftest import ROWS
+from benchmarks.harness import DEVICES, PAPER_N, Row, Target, in_turns
 from dimkrum.simulation import models
 from dimkrum.simulation.one_run.config import RunConfig
 from dimkrum.simulation.one_run.library import DataLibrary
@@ -95,6 +96,18 @@ def test_fast_round(bench, data_dir, device, precision, model_name, dataset):
     target = Target(rival=SPEEDUPS[model_name, dataset][device])
     case = f"training round, {model_name}, {dataset}"
     bench(case, f"fast, {precision}", call, device, target=target, scale=ceil(PAPER_N / at_once))
+
+
+@each_case
+def test_cpu_precisions_in_turns(data_dir, model_name, dataset, pytestconfig):
+    """A shared host's speed drifts by more than 16-bit products gain, so they take turns with float32."""
+    clients, steps = min(PAPER_N, torch.get_num_threads()), 100 if model_name == "TextCNN" else 40
+    batches = one_round(data_dir, dataset, "cpu", clients, steps // 3 if dataset == "imdb" else steps)
+    calls = [training_call(build(model_name, "cpu", own, clients), *batches) for own in PRECISIONS["cpu"]]
+    times = in_turns(calls, pytestconfig.getoption("seconds"), 5)
+    case = f"{batches[1].shape[1]} steps of {clients} clients, {model_name}, {dataset}"
+    for precision, role, seconds in zip(PRECISIONS["cpu"], ("rival", "ours"), times, strict=True):
+        ROWS.append(Row(case, "cpu", precision, role, seconds, None, None))
 
 
 @pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
