@@ -20,10 +20,8 @@ def located(cohort: Cohort, suspects: Mapping[int, Suspect], trusted: int) -> di
     """The suspects, with tensors and rows for the strongest. With a group, those of this rank's slice."""
     if not suspects:
         return {}
-    found, strongest = (
-        dict(suspects),
-        sorted(suspects, key=lambda row: -suspects[row].strength)[:MOST_LOCATED],
-    )
+    found = dict(suspects)
+    strongest = sorted(suspects, key=lambda row: -suspects[row].strength)[:MOST_LOCATED]
     searched = ops.largest_gaps(cohort.matrix.rows([*strongest, trusted]), GAPS)
     for row, (columns, gaps) in zip(strongest, searched, strict=True):
         found[row] = _with_places(cohort, suspects[row], columns, gaps)
