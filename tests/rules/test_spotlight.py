@@ -33,7 +33,7 @@ def test_an_honest_round_admits_everyone_and_leaves_no_record():
     for seed in range(5):
         result = play(rule, text_round(seed))
         assert (result.selected, result.suspects) == (list(range(N)), {})
-    assert rule.state_dict()["state"] == {}
+    assert rule.state_dict()["state"]["ledger"] == {}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -101,17 +101,17 @@ def test_a_majority_is_always_averaged():
 
 
 def test_an_attacker_that_fades_stays_out_and_one_that_stops_is_forgiven():
-    rule, fresh = Spotlight(), Spotlight()
+    rule, fresh = Spotlight(), Spotlight(history=0)
     play(rule, attacked(loudness=2))
     for seed in range(1, 10):
         assert ATTACKER in play(rule, attacked(seed, loudness=FAINT)).suspects
         assert ATTACKER not in play(fresh, attacked(seed, loudness=FAINT)).suspects
     verdicts = [ATTACKER in play(rule, text_round(seed % 5)).selected for seed in range(40)]
-    assert (verdicts[0], verdicts[-1], rule.state_dict()["state"]) == (False, True, {})
+    assert (verdicts[0], verdicts[-1], rule.state_dict()["state"]["ledger"]) == (False, True, {})
 
 
 def test_the_first_rounds_are_stricter():
-    rule = Spotlight()
+    rule = Spotlight(history=0)
     first, second, third = (play(rule, text_round()).scores[0] for _ in range(3))
     assert [first / 1.3, second / 1.15] == pytest.approx([third / 1.075] * 2)
 

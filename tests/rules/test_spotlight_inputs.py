@@ -162,7 +162,7 @@ def test_it_follows_a_step():
 def test_a_damaged_state_is_refused(state):
     rule = Spotlight()
     with pytest.raises(ValueError, match="does not suit"):
-        rule.load_state_dict(rule.state_dict() | {"state": state})
+        rule.load_state_dict(rule.state_dict() | {"state": {"ledger": state, "histories": {}}})
 
 
 def test_slices_on_several_ranks_are_refused():

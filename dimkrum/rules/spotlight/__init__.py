@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dimkrum.options import check_number
+from dimkrum.options import check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import majority
 from dimkrum.rules.spotlight import ledger
 from dimkrum.rules.spotlight.anatomy import Anatomy, check_table_shape, find_anatomy
 from dimkrum.rules.spotlight.evidence import word_evidence
+from dimkrum.rules.spotlight.histories import Histories, parse_histories
 from dimkrum.rules.spotlight.layers import Layers
 from dimkrum.rules.suspects import Suspect
 from dimkrum.updates import Cohort
@@ -25,6 +26,7 @@ from dimkrum.updates.structure import Name
 HEAD_START = 0.3
 
 TUNED = "it tunes the model to a few words"
+INSISTS = "round after round, it tunes the model to the same few words"
 MOVED = "it moves a few words' embeddings far"
 
 
@@ -42,16 +44,24 @@ class Spotlight(Rule):
         readers: The keys or positions of the weights that take embeddings as input. By default they are
             found: LoRA's A matrices, or else the first convolutions, recurrent layer or attention layer.
         threshold: Lower catches quieter attackers, and raises more false alarms.
+        history: The share of a client's summed updates to the readers that is kept for its next round. The
+            sum exposes quiet attackers, and is taken back when a client is left out. 0 keeps none.
+        max_histories: Beyond this many, or a round's clients, those of the clients longest away are dropped.
     """
 
     name = "spotlight"
+    added_options: ClassVar = {"history": 0.0, "max_histories": 100}
     table: str | int | Tensor | None = field(default=None, repr=False)
     words: Sequence[str] | None = field(default=None, repr=False)
     readers: Sequence[str | int] | None = None
     threshold: float = 1.0
+    history: float = 0.93
+    max_histories: int = 100
 
     def __post_init__(self) -> None:
         check_number("threshold", self.threshold, positive=True)
+        check_number("history", self.history, most=1)
+        check_whole("max_histories", self.max_histories, 1)
         if isinstance(self.table, Tensor | np.ndarray):
             self.table = as_tensor(self.table).detach()
             check_table_shape(self.table.shape if self.table.is_floating_point() else (), "table")
@@ -67,21 +77,27 @@ class Spotlight(Rule):
         return True
 
     def parse_state(self, state: Any) -> Any:
-        return ledger.parse_ledger(state)
+        return {
+            "ledger": ledger.parse_ledger(state["ledger"]),
+            "histories": parse_histories(state["histories"]),
+        }
 
     @torch.no_grad()
     def aggregate(self, cohort: Cohort, round_: Round) -> Outcome:
         anatomy, table = self._locate(cohort)
-        layers = Layers(cohort, anatomy)
-        evidence = word_evidence(layers.log_powers(table), layers.rows)
-        values = evidence.values * (1 + HEAD_START * 0.5 ** (round_.number - 1))
-        now = [
-            dict(zip(*own, strict=True)) for own in zip(evidence.rows.tolist(), values.tolist(), strict=True)
-        ]
+        layers, past = Layers(cohort, anatomy), round_.state or {"ledger": {}, "histories": {}}
+        histories = Histories(past["histories"] if self.history else {}, cohort.ids, layers, self.history)
+        powers = layers.log_powers(table)
+        evidence = word_evidence(powers, layers.rows)
+        evidence.values.mul_(1 + HEAD_START * 0.5 ** (round_.number - 1))
+        now = evidence.by_client()
+        totals = ledger.weigh(past["ledger"], dict(zip(cohort.ids, now, strict=True)), self.threshold)
 
-        past = round_.state or {}
-        totals = ledger.weigh(past, dict(zip(cohort.ids, now, strict=True)), self.threshold)
-        scores = np.array([max(own.values()) for own in totals.values()])
+        # The ledger does not carry lasting evidence, which already counts earlier rounds.
+        recent = words = list(totals.values())
+        if (lasting := histories.evidence(table, powers)) is not None:
+            words = list(map(ledger.strongest_of, recent, lasting.by_client()))
+        scores = np.array([max(own.values()) for own in words])
         count = max(majority(len(scores)), int((scores <= self.threshold).sum()))
         selected = sorted(scores.argsort(kind="stable")[:count].tolist())
 
@@ -89,12 +105,21 @@ class Spotlight(Rule):
         if distrusted := np.flatnonzero(scores > self.threshold).tolist():
             is_in_table = evidence.is_in_table[:, 0].tolist()
             for row in distrusted:
-                own = totals[cohort.ids[row]]
-                only_moved = is_in_table[row] and next(iter(own)) == next(iter(now[row]))
-                why = (MOVED, layers.table_names) if only_moved else (TUNED, layers.reader_names)
-                suspects[row] = self._suspect(own, *why)
-        state = ledger.carry(past, totals, self.threshold)
-        return Outcome(layers.bounded_mean(selected), selected, scores, state, suspects)
+                why = TUNED, layers.reader_names
+                if max(recent[row].values()) <= self.threshold:
+                    why = INSISTS, layers.reader_names
+                elif is_in_table[row] and next(iter(words[row])) == next(iter(now[row])):
+                    why = MOVED, layers.table_names
+                suspects[row] = self._suspect(words[row], *why)
+
+        vector = layers.bounded_mean(selected)
+        if (stake := histories.stake_outside(selected)) is not None:
+            layers.take_back(vector, stake)
+        state = {
+            "ledger": ledger.carry(past["ledger"], totals, self.threshold),
+            "histories": histories.after(selected, self.max_histories) if self.history else {},
+        }
+        return Outcome(vector, selected, scores, state, suspects)
 
     def _locate(self, cohort: Cohort) -> tuple[Anatomy, Tensor]:
         """Where the table and its readers lie in the updates, and the global model's table."""

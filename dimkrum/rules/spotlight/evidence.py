@@ -37,6 +37,11 @@ class Evidence(NamedTuple):
     values: Tensor  # 0 within the crowd, and 1 at the alarm level
     is_in_table: Tensor  # whether it rests on the word's own row alone
 
+    def by_client(self) -> list[dict[int, float]]:
+        """Row of the table -> evidence, strongest first."""
+        pairs = zip(self.rows.tolist(), self.values.tolist(), strict=True)
+        return [dict(zip(*own, strict=True)) for own in pairs]
+
 
 def word_evidence(log_powers: Tensor, row_norms: Tensor | None) -> Evidence:
     """Both arguments are (n, words). `row_norms` is None if clients do not train the table."""
@@ -61,6 +66,19 @@ def word_evidence(log_powers: Tensor, row_norms: Tensor | None) -> Evidence:
     in_table = _graded(lengths.sub_(use).mul_(doubt), TABLE)
     values, rows = torch.maximum(evidence, in_table).topk(min(KEPT, len(use)))
     return Evidence(rows, values, in_table.gather(1, rows) > evidence.gather(1, rows))
+
+
+def lasting_evidence(log_powers: Tensor, row_norms: Tensor | None) -> Evidence:
+    """The same for sums over rounds, in which chance has cancelled.
+
+    An honest client may insist on one word, but the words of a phrase stand out together. So each word also
+    gets the second strongest's evidence, up to its own. That needs the table's movement to narrow the field.
+    """
+    evidence = word_evidence(log_powers, row_norms)
+    if row_norms is not None:
+        values = evidence.values
+        values.add_(torch.minimum(values, values[:, :2].amin(1, keepdim=True)))
+    return evidence
 
 
 def _over(values: Tensor, crowd: Tensor, rank: int) -> Tensor:

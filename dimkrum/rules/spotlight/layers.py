@@ -1,6 +1,6 @@
 """A round's updates, tensor by tensor: what Spotlight measures in them, and their bounded mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class Layers:
 
     Attributes:
         table_names, reader_names: As the caller knows them.
+        readers_shape: That of a client's readers, stacked as rows of the table's width.
         rows: (n, words): the norm of each client's change to each row of the table. None if they do not
             train it.
     """
@@ -42,6 +43,9 @@ class Layers:
             raise ValueError("Spotlight's readers are all buffers, which clients do not train")
         self.table_names = () if anatomy.table is None else (structure.names[anatomy.table],)
         self.reader_names = tuple(structure.names[floats[position]] for position in self._readers)
+        (width,) = {self._shapes[position][axis] for position, axis in self._readers.items()}
+        self._heights = [matrix.layout.lengths[position] // width for position in self._readers]
+        self.readers_shape = sum(self._heights), width
 
         self._measure(matrix.work_dtype)
         least, most = FLOAT32_NORMS
@@ -51,32 +55,42 @@ class Layers:
             ):
                 raise ops.NonFiniteRows(faulty)
             self._measure(torch.float64)
+        self._usual = np.sort(self._norms, axis=0)[majority(matrix.n) - 1]
+        self._factors = clip_factors(self._norms, TENSOR_BOUND * self._usual)
 
     def log_powers(self, table: Tensor) -> Tensor:
         """(n, words): how strongly each client's update to the readers responds along each word."""
-        matrix, width = self._matrix, table.shape[1]
-        readers = [(*self._tensors(position), axis) for position, axis in self._readers.items()]
-        heights = [clients[0].numel() // width for clients, _, _ in readers]
-        norms = self._norms[:, list(self._readers)].max(1)
+        matrix, norms = self._matrix, self._norms[:, list(self._readers)].max(1)
+        return self.powers_of(
+            lambda row: self._stacked_readers(row, matrix.device).div_(float(norms[row]) or 1),
+            matrix.n,
+            table,
+        )
 
-        def stacked(row: int) -> Tensor:
-            out = torch.empty(sum(heights), width, dtype=self._dtype, device=matrix.device)
-            for (clients, origin, axis), part in zip(readers, out.split(heights), strict=True):
-                own = clients[row].movedim(axis, -1)
-                part = part.view(own.shape).copy_(own)
-                if origin is not None:
-                    part -= origin.movedim(axis, -1).to(matrix.device)
-            return out.div_(float(norms[row]) or 1).to(matrix.work_dtype)
+    def powers_of(self, readers: Callable[[int], Tensor], count: int, table: Tensor) -> Tensor:
+        """The same for any `count` matrices of `readers_shape`, whose values are of a moderate size."""
+        dtype, device, budget = self._matrix.work_dtype, self._matrix.device, self._matrix.scratch_bytes
+        return log_powers(lambda place: readers(place).to(device, dtype), count, table, dtype, device, budget)
 
-        return log_powers(stacked, matrix.n, table, matrix.work_dtype, matrix.device, matrix.scratch_bytes)
+    def bounded_readers(self, row: int, share: float) -> Tensor:
+        """What a client adds to the readers if it has this share of the mean."""
+        stacked = self._stacked_readers(row, self._matrix.home)
+        for position, part in zip(self._readers, stacked.split(self._heights), strict=True):
+            part *= share * self._factors[row, position]
+        return self.at_home(stacked)
+
+    def bounded_movement(self, row: int) -> Tensor:
+        assert self.rows is not None
+        return self.at_home(self.rows[row] * float(self._factors[row, self._table]))
+
+    def at_home(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._matrix.home, self._matrix.work_dtype)
 
     def bounded_mean(self, selected: list[int]) -> ops.Vector:
         """The mean of some clients, once each tensor and each row of the table is shrunk to its bound."""
         matrix, shares = self._matrix, np.zeros(self._matrix.n)
         shares[selected] = 1 / len(selected)
-        vector = self._sum_beside_table(shares)
-        usual = np.sort(self._norms, axis=0)[majority(matrix.n) - 1]
-        factors = clip_factors(self._norms[selected], TENSOR_BOUND * usual)
+        vector, factors = self._sum_beside_table(shares), self._factors[selected]
         for position, out in enumerate(matrix.split(vector)):
             if position != self._table and factors[:, position].min() == 1:
                 continue
@@ -91,6 +105,28 @@ class Layers:
             used = [clients[row] for row in selected]
             sum_rows(used, origin, weights, out.view_as(used[0]), matrix.scratch_bytes)
         return vector
+
+    def take_back(self, vector: ops.Vector, stake: Tensor) -> None:
+        """Subtract from the readers in `vector`, but from each no more than the median client's norm for it.
+
+        Without the bound, a client could pull for many rounds while the others pull back, and then let go.
+        """
+        outs = self._matrix.split(vector)
+        for (position, axis), part in zip(self._readers.items(), stake.split(self._heights), strict=True):
+            out, largest = outs[position].view(self._shapes[position]), torch.finfo(outs[position].dtype).max
+            out, part = out.movedim(axis, -1), part.double()
+            part = part * (float(self._usual[position]) / part.norm()).nan_to_num_(1).clamp_(max=1)
+            out.copy_((out - part.view(out.shape)).clamp_(-largest, largest))
+
+    def _stacked_readers(self, row: int, device: torch.device) -> Tensor:
+        out = torch.empty(self.readers_shape, dtype=self._dtype, device=device)
+        for (position, axis), part in zip(self._readers.items(), out.split(self._heights), strict=True):
+            shape = self._shapes[position]
+            own = self._clients[row][position].view(shape).movedim(axis, -1)
+            part = part.view(own.shape).copy_(own)
+            if self._origin is not None:
+                part -= self._origin.tensors(0)[position].view(shape).movedim(axis, -1).to(device)
+        return out
 
     def _sum_beside_table(self, shares: np.ndarray) -> ops.Vector:
         """The weighted sum, in which the table's part may be left unset. That is most of a small model."""

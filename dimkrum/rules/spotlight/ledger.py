@@ -56,6 +56,10 @@ def carry(past: Ledger, present: Ledger, threshold: float) -> Ledger:
     return {id_: totals for id_, totals in kept.items() if totals}
 
 
+def strongest_of(first: Totals, second: Totals) -> Totals:
+    return _strongest({row: max(first.get(row, 0.0), second.get(row, 0.0)) for row in first | second})
+
+
 def parse_ledger(saved: Any) -> Ledger:
     for totals in saved.values():
         check_whole("the number of a client's words", len(totals), 1)
@@ -69,6 +73,10 @@ def _add(carried: Totals, evidence: Iterable[tuple[int, float]]) -> Totals:
     totals = dict(carried)
     for row, value in evidence:
         totals[row] = totals.get(row, 0.0) + value
+    return _strongest(totals)
+
+
+def _strongest(totals: Totals) -> Totals:
     return dict(nlargest(MAX_WORDS, totals.items(), key=itemgetter(1)))
 
 

@@ -1,0 +1,132 @@
+"""What Spotlight sees in a client's rounds together, and what it then takes back."""
+
+import copy
+
+import pytest
+import torch
+
+from dimkrum import Spotlight
+from dimkrum.rules import spotlight
+from tests.rules.cases import DEVICES, assert_identical, assert_same_round, flat
+from tests.rules.text_cases import ATTACKER, READER, TABLE, VOCABULARY, N, attacked, text_round
+
+FAINT, KEPT = 0.7, Spotlight().history  # a loudness that raises no alarm in any one round
+
+
+def play(rule, updates_and_weights, ids=None):
+    updates, w = updates_and_weights
+    return rule(updates, ids, w)
+
+
+def histories_of(rule):
+    return rule.state_dict()["state"]["histories"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_attacker_that_is_faint_in_every_round_is_caught_and_stays_out(device):
+    rule, forgetful = Spotlight(words=VOCABULARY), Spotlight(history=0)
+    rounds = [attacked(seed, FAINT, device=device) for seed in range(1, 13)]
+    assert not any(play(forgetful, round_).suspects for round_ in rounds)
+    assert histories_of(forgetful) == {}
+    suspects = [play(rule, round_).suspects for round_ in rounds]
+    assert not suspects[0] and all(list(found) == [ATTACKER] for found in suspects[6:])
+    why = suspects[-1][ATTACKER]
+    assert (why.cause, why.tensors, why.words) == (spotlight.INSISTS, (READER,), ("word377",))
+
+
+def test_honest_rounds_have_the_bits_of_a_rule_without_histories():
+    rule, forgetful = Spotlight(), Spotlight(history=0)
+    for seed in range(40):
+        result, expected = play(rule, text_round(seed)), play(forgetful, text_round(seed))
+        assert not result.suspects and torch.equal(flat(result.update), flat(expected.update))
+
+
+@pytest.mark.parametrize("kind", ["delta", "weights"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_a_client_added_to_the_readers_is_taken_back_once(kind, device):
+    rule, forgetful, stake = Spotlight(), Spotlight(history=0), 0
+    for seed in range(5):
+        updates, w = (text_round if seed < 3 else attacked)(seed, dtype=torch.float64, device=device)
+        sent = [{key: w[key] + own[key] for key in w} for own in updates] if kind == "weights" else updates
+        result, expected = (own(sent, None, w, kind) for own in (rule, forgetful))
+        assert (ATTACKER in result.selected) == (seed < 3)
+        taken = {key: expected.update[key] - result.update[key] for key in w}
+        torch.testing.assert_close(taken.pop(READER), stake * (seed == 3) + 0 * w[READER])
+        assert not flat(taken).any()
+        stake = KEPT * stake + updates[ATTACKER][READER] / N
+
+
+def test_a_long_pull_is_taken_back_by_no_more_than_a_usual_update():
+    rule, forgetful = Spotlight(), Spotlight(history=0)
+    pull = 100 * text_round(99)[0][0][READER]
+    for seed in range(12):
+        updates, w = text_round(seed)
+        updates[ATTACKER][READER] = pull
+        assert ATTACKER in rule(updates, None, w).selected
+    usual = torch.stack([update[READER].norm() for update in updates]).median().item()
+    assert histories_of(rule)[ATTACKER]["sums"]["stake"].norm() > 2 * usual
+    result, expected = (play(own, attacked(12, loudness=8)) for own in (rule, forgetful))
+    assert ATTACKER not in result.selected
+    assert (result.update[READER] - expected.update[READER]).norm().item() == pytest.approx(usual, rel=0.02)
+
+
+def test_a_frozen_table_needs_no_movement():
+    rule, verdicts = Spotlight(text_round()[1][TABLE]), []
+    for seed in range(12):
+        updates, _ = attacked(seed, FAINT * (seed > 0))
+        verdicts.append(list(rule([{READER: update[READER]} for update in updates]).suspects))
+    assert verdicts[:2] == [[], []] and verdicts[-1] == [ATTACKER]
+    assert list(histories_of(rule)[0]["sums"]) == ["stake"]
+
+
+def test_a_history_waits_for_its_client_until_newer_ones_crowd_it_out():
+    rule = Spotlight(max_histories=2 * N)
+    play(rule, text_round(), range(N))
+    first = histories_of(rule)[0]
+    play(rule, text_round(1), range(N, 2 * N))
+    assert_identical(histories_of(rule)[0], first)
+    play(rule, text_round(2), [0, *range(2 * N, 3 * N - 1)])
+    assert set(histories_of(rule)) == {0, *range(N, 3 * N - 1)}
+    assert histories_of(rule)[0]["rounds"] == 2
+
+
+def test_every_client_of_a_round_has_a_history():
+    rule = Spotlight(max_histories=1)
+    play(rule, text_round())
+    assert list(histories_of(rule)) == list(range(N))
+
+
+def test_histories_survive_a_restart_and_a_later_round_changes_no_earlier_state(tmp_path):
+    rule, resumed = Spotlight(), Spotlight()
+    for seed in range(3):
+        play(rule, text_round(seed))
+    rule.save(tmp_path / "state")
+    resumed.load(tmp_path / "state")
+    held, before = rule._state, copy.deepcopy(rule._state)
+    assert_same_round(play(resumed, attacked(3)), play(rule, attacked(3)))
+    assert_identical(held, before)
+
+
+def test_another_model_is_the_callers_mistake():
+    rule, (updates, w) = Spotlight(), text_round()
+    rule(updates, None, w)
+    *updates, w = ({**own, READER: own[READER][:50]} for own in (*updates, w))
+    with pytest.raises(ValueError, match="differ from those the rule remembers"):
+        rule(updates, None, w)
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        {"rounds": 0, "sums": {"stake": torch.ones(2, 2)}},
+        {"rounds": 1, "sums": {}},
+        {"rounds": 1, "sums": {"stake": torch.ones(2, 2), "other": torch.ones(2)}},
+        {"rounds": 1, "sums": {"stake": torch.full((2, 2), torch.nan)}},
+        {"rounds": 1, "sums": {"stake": [1.0]}},
+        {"rounds": 1},
+    ],
+)
+def test_a_damaged_history_is_refused(history):
+    rule = Spotlight()
+    with pytest.raises(ValueError, match="does not suit"):
+        rule.load_state_dict(rule.state_dict() | {"state": {"ledger": {}, "histories": {0: history}}})
