@@ -132,7 +132,7 @@ class ScorePenalty(_Masking):
         views = self.scene.trainer.layout.views
         basis = torch.linalg.qr(self.scene.task.table(round_.weights)[self._trigger].T).Q
         for _ in range(self._STEPS):
-            result = Spotlight(self._given_table)(
+            result = Spotlight(self._given_table, history=0)(
                 list(map(views, updates)), global_weights=views(round_.weights)
             )
             exposed = [c for c in round_.attackers if result.scores.get(c, 0) > self.level]
