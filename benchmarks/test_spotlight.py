@@ -1,8 +1,8 @@
 """A round of Spotlight at the paper's size, beside its matrix products and beside the round's training.
 
 The products are each client's Gram matrix in float32, and its triangular filter times the table in the dtype
-that Spotlight uses here. Their floor counts the multiplications that are done, at the best rate that torch
-reaches on square matrices of that dtype.
+that Spotlight uses here: once for the round, and once for the history. Their floor counts the multiplications
+that are done, at the best rate that torch reaches on square matrices of that dtype.
 """
 
 import time
@@ -36,8 +36,10 @@ def product_seconds(height, words, width, device):
     where = torch.empty(0, device=device).device
     banded = sum((end - top) * end for top, end in pairwise(powers.band_edges(width, where)))
     gram = 2 * height * width**2 / best_rate(torch.float32, device)
-    return PAPER_N * (
-        gram + 2 * words * banded / best_rate(powers.product_dtype(torch.float32, where), device)
+    return (
+        2
+        * PAPER_N
+        * (gram + 2 * words * banded / best_rate(powers.product_dtype(torch.float32, where), device))
     )
 
 
@@ -70,4 +72,6 @@ def test_round(bench, trained, beside):
     else:
         bench.computed(case, "training, bfloat16", seconds, device)
         target = Target(floor=0.05)
-    bench(case, "Spotlight", call, device, target=target, output_bytes=updates[0].nbytes)
+    histories = rule.state_dict()["state"]["histories"].values()
+    written = updates[0].nbytes + sum(own.nbytes for history in histories for own in history["sums"].values())
+    bench(case, "Spotlight", call, device, target=target, output_bytes=written)

@@ -35,7 +35,8 @@ class Spotlight(Rule):
     """The mean of the clients that tune the model to no word of their own. For models that read text.
 
     A client's score is the evidence for its most suspect word. Those above `threshold` are suspects, and are
-    left out as long as a majority remains. See docs/spotlight.md.
+    left out as long as a majority remains. Their earlier updates to the readers are then taken back.
+    See docs/spotlight.md.
 
     Args:
         table: The key or position of the word embeddings, which by default are found. Or the tensor
