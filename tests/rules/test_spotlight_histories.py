@@ -56,6 +56,16 @@ def test_what_a_client_added_to_the_readers_is_taken_back_once(kind, device):
         stake = KEPT * stake + updates[ATTACKER][READER] / N
 
 
+def test_one_rounds_alarm_takes_nothing_back_until_the_history_agrees():
+    rule, forgetful, changed = Spotlight(), Spotlight(history=0), []
+    for seed in range(20):
+        round_ = text_round(seed) if seed < 14 else attacked(seed, loudness=1.3)
+        result, expected = play(rule, round_), play(forgetful, round_)
+        assert (ATTACKER in result.selected) == (seed < 14)
+        changed.append(not torch.equal(result.update[READER], expected.update[READER]))
+    assert sum(changed) == 1 and changed.index(True) > 14
+
+
 def test_a_long_pull_is_taken_back_by_no_more_than_a_usual_update():
     rule, forgetful = Spotlight(), Spotlight(history=0)
     pull = 100 * text_round(99)[0][0][READER]
@@ -65,9 +75,12 @@ def test_a_long_pull_is_taken_back_by_no_more_than_a_usual_update():
         assert ATTACKER in rule(updates, None, w).selected
     usual = torch.stack([update[READER].norm() for update in updates]).median().item()
     assert histories_of(rule)[ATTACKER]["sums"]["stake"].norm() > 2 * usual
-    result, expected = (play(own, attacked(12, loudness=8)) for own in (rule, forgetful))
-    assert ATTACKER not in result.selected
-    assert (result.update[READER] - expected.update[READER]).norm().item() == pytest.approx(usual, rel=0.02)
+    taken = []
+    for seed in range(12, 18):
+        result, expected = (play(own, attacked(seed, loudness=20)) for own in (rule, forgetful))
+        assert ATTACKER not in result.selected
+        taken.append((result.update[READER] - expected.update[READER]).norm().item())
+    assert sum(taken) == max(taken) == pytest.approx(usual, rel=0.02)
 
 
 def test_a_frozen_table_needs_no_movement():

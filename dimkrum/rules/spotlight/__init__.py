@@ -35,8 +35,8 @@ class Spotlight(Rule):
     """The mean of the clients that tune the model to no word of their own. For models that read text.
 
     A client's score is the evidence for its most suspect word. Those above `threshold` are suspects, and are
-    left out as long as a majority remains. Their earlier updates to the readers are then taken back.
-    See docs/spotlight.md.
+    left out as long as a majority remains. If its history shows the words too, what a client has added to the
+    readers is taken back. See docs/spotlight.md.
 
     Args:
         table: The key or position of the word embeddings, which by default are found. Or the tensor
@@ -46,7 +46,7 @@ class Spotlight(Rule):
             found: LoRA's A matrices, or else the first convolutions, recurrent layer or attention layer.
         threshold: Lower catches quieter attackers, and raises more false alarms.
         history: The share of a client's summed updates to the readers that is kept for its next round. The
-            sum exposes quiet attackers, and is taken back when a client is left out. 0 keeps none.
+            sum exposes quiet attackers, and is then taken back. 0 keeps none.
         max_histories: Beyond this many, or a round's clients, those of the clients longest away are dropped.
     """
 
@@ -96,7 +96,9 @@ class Spotlight(Rule):
 
         # The ledger does not carry lasting evidence, which already counts earlier rounds.
         recent = words = list(totals.values())
+        insisting: set[int] = set()
         if (lasting := histories.evidence(table, powers)) is not None:
+            insisting = {row for row, own in enumerate(lasting.values[:, 0].tolist()) if own > self.threshold}
             words = list(map(ledger.strongest_of, recent, lasting.by_client()))
         scores = np.array([max(own.values()) for own in words])
         count = max(majority(len(scores)), int((scores <= self.threshold).sum()))
@@ -114,11 +116,13 @@ class Spotlight(Rule):
                 suspects[row] = self._suspect(words[row], *why)
 
         vector = layers.bounded_mean(selected)
-        if (stake := histories.stake_outside(selected)) is not None:
+        # Taking back jolts the model, so one round's alarm, which an honest client may raise, is not enough.
+        taken_back = insisting.difference(selected)
+        if (stake := histories.stake_of(taken_back)) is not None:
             layers.take_back(vector, stake)
         state = {
             "ledger": ledger.carry(past["ledger"], totals, self.threshold),
-            "histories": histories.after(selected, self.max_histories) if self.history else {},
+            "histories": histories.after(selected, taken_back, self.max_histories) if self.history else {},
         }
         return Outcome(vector, selected, scores, state, suspects)
 

@@ -61,23 +61,23 @@ class Histories:
         evidence.values.mul_(evidence.values.new_tensor(weights)[:, None])
         return evidence
 
-    def stake_outside(self, selected: list[int]) -> Tensor | None:
-        """That of the clients who are left out. This round's updates are no part of it."""
-        admitted = set(selected)
-        stakes = [own[STAKE] for row, own in enumerate(self._own) if row not in admitted and STAKE in own]
+    def stake_of(self, rows: set[int]) -> Tensor | None:
+        """This round's updates are no part of it."""
+        stakes = [self._own[row][STAKE] for row in sorted(rows) if STAKE in self._own[row]]
         return sum(stakes[1:], stakes[0]).nan_to_num() if stakes else None
 
-    def after(self, selected: list[int], most: int) -> dict[ClientId, History]:
+    def after(self, selected: list[int], taken_back: set[int], most: int) -> dict[ClientId, History]:
         """Those of the clients last seen: `most`, or this round's if they are more."""
         admitted, histories = set(selected), dict(self._past)
         for row, (id_, own) in enumerate(zip(self._ids, self._own, strict=True)):
             update = self._layers.bounded_readers(row, 1 / len(selected))
-            if row in admitted:
-                sums = {STAKE: self._added(update, own, STAKE)}
-                if WITHHELD in own:
-                    sums[WITHHELD] = self._kept * own[WITHHELD]
-            else:
+            if row in taken_back:
                 sums = {WITHHELD: self._added(update, own, STAKE, WITHHELD)}
+            else:
+                grown, faded = (STAKE, WITHHELD) if row in admitted else (WITHHELD, STAKE)
+                sums = {grown: self._added(update, own, grown)}
+                if faded in own:
+                    sums[faded] = self._kept * own[faded]
             if self._layers.rows is not None:
                 sums[MOVEMENT] = self._movement(row)
             histories.pop(id_, None)
