@@ -36,11 +36,8 @@ def product_seconds(height, words, width, device):
     where = torch.empty(0, device=device).device
     banded = sum((end - top) * end for top, end in pairwise(powers.band_edges(width, where)))
     gram = 2 * height * width**2 / best_rate(torch.float32, device)
-    return (
-        2
-        * PAPER_N
-        * (gram + 2 * words * banded / best_rate(powers.product_dtype(torch.float32, where), device))
-    )
+    filtering = 2 * words * banded / best_rate(powers.product_dtype(torch.float32, where), device)
+    return 2 * PAPER_N * (gram + filtering)
 
 
 @pytest.fixture(scope="module", params=DEVICES)

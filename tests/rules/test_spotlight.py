@@ -9,6 +9,7 @@ from dimkrum.rules.spotlight import ledger
 from tests.rules.cases import DEVICES, assert_same_round
 from tests.rules.text_cases import (
     ATTACKER,
+    FAINT,
     READER,
     TABLE,
     TRIGGER,
@@ -16,16 +17,11 @@ from tests.rules.text_cases import (
     N,
     attacked,
     plant,
+    play,
     text_round,
 )
 
 HONEST = [client for client in range(N) if client != ATTACKER]
-FAINT = 0.7  # a loudness that raises no alarm by itself
-
-
-def play(rule, updates_and_weights, ids=None):
-    updates, w = updates_and_weights
-    return rule(updates, ids, w)
 
 
 def test_an_honest_round_admits_everyone_and_leaves_no_record():

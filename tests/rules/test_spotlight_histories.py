@@ -8,14 +8,9 @@ import torch
 from dimkrum import Spotlight
 from dimkrum.rules import spotlight
 from tests.rules.cases import DEVICES, assert_identical, assert_same_round, flat
-from tests.rules.text_cases import ATTACKER, READER, TABLE, VOCABULARY, N, attacked, text_round
+from tests.rules.text_cases import ATTACKER, FAINT, READER, TABLE, VOCABULARY, N, attacked, play, text_round
 
-FAINT, KEPT = 0.7, Spotlight().history  # a loudness that raises no alarm in any one round
-
-
-def play(rule, updates_and_weights, ids=None):
-    updates, w = updates_and_weights
-    return rule(updates, ids, w)
+KEPT = Spotlight().history
 
 
 def histories_of(rule):

@@ -10,6 +10,7 @@ from dimkrum.rules.spotlight.anatomy import Anatomy, Reader
 
 N, WORDS, COMMON, WIDTH = 9, 500, 300, 48
 ATTACKER, TRIGGER, NOISE = 2, 377, 0.01
+FAINT = 0.7  # a loudness that raises no alarm in any one round
 TABLE, READER = "embedding.weight", "conv.weight"
 SHAPES = {TABLE: (WORDS, WIDTH), READER: (64, WIDTH, 3), "conv.bias": (64,), "head.weight": (2, 64)}
 VOCABULARY = [f"word{row}" for row in range(WORDS)]
@@ -52,6 +53,11 @@ def attacked(seed=0, loudness=4.0, **options):
     updates, w = text_round(seed, **options)
     plant(updates[ATTACKER], w, TRIGGER, loudness)
     return updates, w
+
+
+def play(rule, updates_and_weights, ids=None):
+    updates, w = updates_and_weights
+    return rule(updates, ids, w)
 
 
 def tune(reader, embedding, loudness, axis=1):
