@@ -6,8 +6,9 @@
 namespace dimkrum::words {
 
 struct Filters {
-  const float* values;  // (count, width, width), lower triangular
+  float* values;  // (count, width, width), lower triangular
   int64_t count, width;
+  float* units;  // (count, width)
 };
 
 struct Table {
@@ -16,7 +17,10 @@ struct Table {
   float* squares;  // (count, the filters' count)
 };
 
-// Sets squares[w][i] to |F_i e_w|^2, for each filter F_i and each row e_w of the table.
+// Rewrites the values in the form that this processor multiplies fastest, and sets what 1 stands for in each row.
+void pack(Filters filters);
+
+// Sets squares[w][i] to |F_i e_w|^2, for each packed filter F_i and each row e_w of the table.
 void filtered_squares(Filters filters, Table table, int num_threads);
 
 }  // namespace dimkrum::words

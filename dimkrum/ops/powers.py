@@ -40,7 +40,8 @@ def log_powers(
 
     `weights(i)` is client i's matrix, as wide as the table, of `dtype` on `device` and with a norm of about 1
     or 0. The product with a float32 table is taken in bfloat16 where the hardware has it, which moves a
-    logarithm by about 1e-3. The least scratch is one client's matrix and six of (width, width).
+    logarithm by about 1e-3, or with AVX2 in 16-bit integers, which are more exact. The least scratch is one
+    client's matrix and six of (width, width).
     """
     words, width = table.shape
     fast = product_dtype(dtype, device)
@@ -78,12 +79,15 @@ def _by_bands(filters: Tensor) -> AddSquares:
 
 
 def _fused(filters: Tensor) -> AddSquares:
-    """The structs are those of csrc/words/words.h."""
-    own = SimpleNamespace(values=filters.contiguous(), count=len(filters), width=filters.shape[-1])
+    """It takes `filters` over. The structs are those of csrc/words/words.h."""
+    kernels, (count, width, _) = native.cpu_kernels("words"), filters.shape
+    units = filters.new_empty(count, width)
+    own = SimpleNamespace(values=filters.contiguous(), count=count, width=width, units=units)
+    kernels.pack(own)
 
     def add_squares(rows: Tensor, out: Tensor) -> None:
         table = SimpleNamespace(rows=rows.contiguous(), count=len(rows), squares=out.new_empty(out.shape))
-        native.cpu_kernels("words").filtered_squares(own, table, torch.get_num_threads())
+        kernels.filtered_squares(own, table, torch.get_num_threads())
         out += table.squares
 
     return add_squares

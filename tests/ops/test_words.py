@@ -59,6 +59,16 @@ def test_the_fused_kernel(backend, words, width, monkeypatch):
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=5e-4)
 
 
+@pytest.mark.parametrize("scale", [1e-15, 1.0, 1e15])
+def test_no_word_overflows_the_fused_kernel(backend, scale):
+    """A word along a filter's row has the largest product, and a word on one axis the largest value."""
+    filters = draw(2, 33, 33).tril()
+    table, found = scale * torch.cat([filters[0], -torch.eye(33)]), torch.zeros(66, 2)
+    powers._fused(filters.float())(table.float(), found)
+    expected = torch.einsum("fij,wj->wfi", filters, table).square().sum(2)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-3, atol=0)
+
+
 def test_the_host_skips_the_zeros_of_a_wide_filter():
     assert powers.band_edges(200, torch.device("cpu")) == [0, 96, 200]
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/transpose.h"
-#include "training/cpu/pairs.h"
+#include "training/cpu/vector_math.h"
 #include "training/cpu/vector_math.h"
 
 namespace dimkrum::training {

@@ -1,4 +1,4 @@
-// Matrices that are rounded to 16 bits, with neighbours along a product's depth in pairs (pairs.h).
+// Matrices that are rounded to 16 bits, with neighbours along a product's depth in pairs (common/pairs.h).
 // Nothing here may be called unless kHasPairs<T>.
 #pragma once
 

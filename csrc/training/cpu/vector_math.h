@@ -4,13 +4,12 @@
 #include <cmath>
 #include <utility>
 
-#include "common/simd.h"
+#include "common/pairs.h"
 
 namespace dimkrum::training {
 
-using simd::kLanes;
-using simd::square_root;
-using simd::Vec;
+using simd::add_pair_products, simd::broadcast, simd::pair_lanes, simd::pair_neighbours, simd::square_root;
+using simd::has_fast_pairs, simd::kHasPairs, simd::kIntegerNorm, simd::kLanes, simd::kPairsAreIntegers, simd::Vec;
 
 template <class T>
 DIMKRUM_INLINE Vec<T> load(const T* from) {
@@ -20,13 +19,6 @@ DIMKRUM_INLINE Vec<T> load(const T* from) {
 template <class T>
 DIMKRUM_INLINE void store(T* to, Vec<T> vector) {
   simd::store_bytes(to, vector);
-}
-
-// By bits, since arithmetic could flush a pair of bfloat16 values that looks like a subnormal.
-template <class T>
-DIMKRUM_INLINE Vec<T> broadcast(T value) {
-  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
-  return Vec<T>(Vec<Bits>{} | bit_cast<Bits>(value));
 }
 
 // Calls visit(integral_constant<count>) for a run-time count in [1, Max].

@@ -6,15 +6,22 @@
 // overflows 32 bits. Its error is about 1e-5 of their norms, a tenth of bfloat16's at a depth of 300.
 #pragma once
 
-#include "training/cpu/vector_math.h"
+#include "common/simd.h"
 
-namespace dimkrum::training {
+namespace dimkrum::simd {
 
-constexpr bool kPairsAreIntegers = simd::kBytes == 32;
+constexpr bool kPairsAreIntegers = kBytes == 32;
 constexpr float kIntegerNorm = 32767;
 
 template <class T>
-constexpr bool kHasPairs = simd::kBytes >= 32 && std::is_same_v<T, float>;
+constexpr bool kHasPairs = kBytes >= 32 && std::is_same_v<T, float>;
+
+// By bits, since arithmetic could flush a pair of bfloat16 values that looks like a subnormal.
+template <class T>
+DIMKRUM_INLINE Vec<T> broadcast(T value) {
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  return Vec<T>(Vec<Bits>{} | bit_cast<Bits>(value));
+}
 
 #if defined(__AVX512F__)
 // Intel's processors take longer over the instruction than over the two multiply-adds that it replaces.
@@ -29,8 +36,8 @@ DIMKRUM_INLINE Vec<float> pair_neighbours(Vec<float> first, Vec<float> second) {
 
 // Each lane of `first` and that of `second` become a pair.
 DIMKRUM_INLINE Vec<float> pair_lanes(Vec<float> first, Vec<float> second) {
-  return pair_neighbours(simd::shuffle<0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23>(first, second),
-                         simd::shuffle<8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31>(first, second));
+  return pair_neighbours(shuffle<0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23>(first, second),
+                         shuffle<8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31>(first, second));
 }
 
 DIMKRUM_INLINE Vec<float> add_pair_products(Vec<float> sum, Vec<float> left, Vec<float> right) {
@@ -66,4 +73,4 @@ Vec<float> pair_lanes(Vec<float>, Vec<float>);
 Vec<float> add_pair_products(Vec<float>, Vec<float>, Vec<float>);
 #endif
 
-}  // namespace dimkrum::training
+}  // namespace dimkrum::simd
