@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     parser.addoption("--data-dir", type=Path, help="data sets, for the cases on real data")
     parser.addoption("--plot", type=Path, default=Path("build/benchmarks.png"), help="where the plot goes")
     parser.addoption("--seconds", type=float, default=0.5, help="time spent repeating each call")
+    parser.addoption("--checkout", type=Path, help="another built checkout, to compare with")
     parser.addoption("--fail-on-miss", action="store_true", help="fail on a missed target, or on any skip")
 
 

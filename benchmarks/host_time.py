@@ -1,16 +1,15 @@
 """The host's share of a call: its time with every kernel replaced by one that does nothing.
 
-    python benchmarks/host_time.py [OTHER_CHECKOUT]
+    python -m benchmarks.host_time [OTHER_CHECKOUT]
 
 With another built checkout, the two take turns, each in a process of its own. So this file uses
 little but the public calls.
 """
 
 import json
-import os
-import subprocess
 import sys
 import timeit
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -63,18 +62,12 @@ def serve():
         print(json.dumps({f"{device}: {name}": seconds for name, seconds in times.items()}), flush=True)
 
 
-def main(checkouts):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    command = [sys.executable, __file__, "--serve"]
-    servers = [subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(c)}, **pipes) for c in checkouts]
+def main(others):
+    from benchmarks.checkouts import THIS, serving  # a server may be in a checkout without it
 
-    def turn(server):
-        server.stdin.write("\n")
-        return json.loads(server.stdout.readline())
-
-    turns = [list(map(turn, servers)) for _ in range(TURNS)]
-    for server in servers:
-        server.communicate()
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serving(__file__, checkout)) for checkout in (THIS, *others)]
+        turns = [[ask() for ask in servers] for _ in range(TURNS)]
     print("| microseconds | this |" + " other | ratio |" * (len(servers) - 1))
     print("|---|--:|" + "--:|--:|" * (len(servers) - 1))
     for name in turns[0][0]:
@@ -88,4 +81,4 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--serve"]:
         serve()
     else:
-        main([Path(__file__).resolve().parents[1], *(Path(path).resolve() for path in sys.argv[1:2])])
+        main([Path(path) for path in sys.argv[1:2]])

@@ -17,7 +17,7 @@ from tests.distributions import make_updates
 BASE, BERT, SMALL = Case(), Case(d=BERT_D), Case(d=10_000)
 SWEEP = [
     *(Case(d=d) for d in (10_000, 100_000, PAPER_D // 10, PAPER_D, 10 * PAPER_D, BERT_D)),
-    *(Case(n=n) for n in (3, 17, 32, 100)),
+    *(Case(n=n) for n in (3, 17, 20, 32, 100)),
     *(Case(n=n, d=d) for n, d in ((100, 10_000), (500, 100_000), (500, 1_000_000), (3, 1_000_000_000))),
     *(Case(rho=rho) for rho in (1e-5, 1e-4, 1e-2, 0.1, 0.5, 1.0)),
     *(Case(dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float64)),
@@ -34,6 +34,7 @@ SWEEP = [
     Case(n=61, d=3_000_017, rho=0.2, distribution="8-bit"),
     Case(rho=1.0, distribution="many-magnitudes"),
 ]
+CPU_SWEEP = [case for case in SWEEP if case.d < 10**9]  # the rivals would need over 24 GB
 RIVAL_GAPS = {"cpu": 6 * PAPER_D, "cuda": 200 * PAPER_D}
 TORCH_GAPS = {"cpu": 2 * PAPER_D, "cuda": 46 * PAPER_D}
 
@@ -54,12 +55,15 @@ def target_for(case, backend):
     return replace(target, against=against, relative=relative and (str(relative[0]), relative[1]))
 
 
+def case_id(case):
+    return str(case).replace(" ", "_").replace(",", "")
+
+
 ROWS = [
-    pytest.param(device, case, row, id=f"{device}-{str(case).replace(' ', '_').replace(',', '')}-{row}")
+    pytest.param(device, case, row, id=f"{device}-{case_id(case)}-{row}")
     for device in DEVICES
-    for case in SWEEP
+    for case in (SWEEP if device == "cuda" else CPU_SWEEP)
     for row in ("read", *cases.BACKENDS[device], "round", *cases.STRONGEST[device], "torch, batched")
-    if device == "cuda" or case.d < 10**9  # the CPU rivals would need over 24 GB
 ]
 
 
