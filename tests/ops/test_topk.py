@@ -30,7 +30,7 @@ def sample_seed(monkeypatch):
 @pytest.fixture(autouse=True)
 def scan_by_tiles(monkeypatch):
     """The CPU's scan by outliers has its tests in test_topk_many_clients.py."""
-    monkeypatch.setattr(plan, "MANY_CLIENTS", math.inf)
+    monkeypatch.setattr(plan, "SEVERAL_CLIENTS", math.inf)
     plan.plan_batches.cache_clear()
     yield
     plan.plan_batches.cache_clear()

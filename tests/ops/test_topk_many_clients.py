@@ -31,7 +31,7 @@ def jobs(monkeypatch, backend):
 
 def by_tiles(x, k):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "MANY_CLIENTS", math.inf)
+        patch.setattr(plan, "SEVERAL_CLIENTS", math.inf)
         return topk_distances(Matrix.from_stacked(x), k, "cpu")
 
 
@@ -194,3 +194,15 @@ def test_cross_device_rounds_take_it_unless_counts_must_be_merged(n, d):
     arguments = n, d, d // 1000, False, 24 * 2**20
     assert plan.plan_batches(*arguments, may_prune=True).plan.by_outliers
     assert not plan.plan_batches(*arguments).plan.by_outliers
+
+
+@pytest.mark.parametrize(("n", "by_outliers"), [(15, False), (18, False), (19, True), (23, True)])
+def test_fewer_clients_take_it_where_it_saves_batches(n, by_outliers):
+    batching = plan.plan_batches(n, 8_500_070, 8500, False, 24 * 2**20, may_prune=True)
+    assert (batching.plan.by_outliers, batching.size) == (by_outliers, n)
+
+
+@pytest.mark.parametrize("n", [16, 19, 23])
+def test_fewer_clients_get_the_same_bits(jobs, n):
+    x = make_updates("client-scales", n, 100_003)
+    check(jobs, x, 500, Matrix.from_stacked(x).using(max_memory=2**20 + (n - 16) * 2**17))

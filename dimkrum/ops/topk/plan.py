@@ -25,6 +25,7 @@ TILE_MULTIPLE = 8  # GPU tiles are 8 x 8 clients
 
 # The scan by outliers. It wins from about these sizes on, as measured with AVX2.
 MANY_CLIENTS = 24
+SEVERAL_CLIENTS = 16  # if it alone fits all pairs in one batch
 LEAST_OUTLIER_GAPS = 2**25  # in all pairs together
 LEAST_OUTLIER_COLUMNS = 1024
 OUTLIER_RHO_PER_CLIENT, MOST_OUTLIER_RHO = 1e-4, 1e-2
@@ -105,10 +106,10 @@ class Batching(NamedTuple):
 @lru_cache(maxsize=256)
 def plan_batches(n: int, d: int, k: int, wide: bool, budget: int, may_prune: bool = False) -> Batching:
     """`may_prune` says that the CPU's kernels scan all columns, so that no counts are merged afterwards."""
-    if may_prune and _suits_outliers(n, d, k) and (batching := _by_outliers(n, d, k, wide, budget)):
-        return batching
     plan = make_plan(d, k, wide, budget)
-    return _in_batches(plan, n, clients_per_batch(plan, n, budget))
+    direct = _in_batches(plan, n, clients_per_batch(plan, n, budget))
+    pruned = _by_outliers(n, d, k, wide, budget) if may_prune and _suits_outliers(n, d, k) else None
+    return pruned if pruned and (n >= MANY_CLIENTS or direct.size < pruned.size == n) else direct
 
 
 def _in_batches(plan: Plan, n: int, size: int) -> Batching:
@@ -124,8 +125,8 @@ def _largest_batch(n: int, size: int) -> tuple[int, int]:
 
 
 def _suits_outliers(n: int, d: int, k: int) -> bool:
-    enough = n >= MANY_CLIENTS and d >= LEAST_OUTLIER_COLUMNS and math.comb(n, 2) * d >= LEAST_OUTLIER_GAPS
-    return enough and k / d <= min(OUTLIER_RHO_PER_CLIENT * n, MOST_OUTLIER_RHO)
+    enough = d >= LEAST_OUTLIER_COLUMNS and math.comb(n, 2) * d >= LEAST_OUTLIER_GAPS
+    return n >= SEVERAL_CLIENTS and enough and k / d <= min(OUTLIER_RHO_PER_CLIENT * n, MOST_OUTLIER_RHO)
 
 
 def _by_outliers(n: int, d: int, k: int, wide: bool, budget: int) -> Batching | None:
