@@ -9,7 +9,6 @@
 
 #include "common/transpose.h"
 #include "training/cpu/vector_math.h"
-#include "training/cpu/vector_math.h"
 
 namespace dimkrum::training {
 
