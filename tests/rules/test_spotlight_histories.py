@@ -61,6 +61,32 @@ def test_one_rounds_alarm_takes_nothing_back_until_the_history_agrees():
     assert sum(changed) == 1 and changed.index(True) > 14
 
 
+def test_one_loud_round_costs_one_round_but_its_word_is_remembered():
+    rule, forgetful, unaware = Spotlight(), Spotlight(history=0), Spotlight()
+    for seed in range(14):
+        for own in (rule, forgetful, unaware):
+            play(own, text_round(seed))
+    for own in (rule, forgetful):
+        assert ATTACKER in play(own, attacked(14, loudness=1.6)).suspects
+    assert not play(rule, text_round(15)).suspects
+    assert ATTACKER in play(forgetful, text_round(15)).suspects
+    assert play(rule, attacked(16, FAINT)).suspects[ATTACKER].cause == spotlight.TUNED
+    assert not play(unaware, attacked(16, FAINT)).suspects
+
+
+def test_one_rounds_evidence_counts_for_less_against_a_client_with_a_history():
+    rule = Spotlight()
+    for seed in range(20):
+        play(rule, text_round(seed))
+    known, newcomer = (
+        play(copy.deepcopy(rule), attacked(20, loudness=1.3), range(first, first + N)).scores[
+            first + ATTACKER
+        ]
+        for first in (0, N)
+    )
+    assert known / newcomer == pytest.approx(0.8, abs=1e-3)
+
+
 def test_a_long_pull_is_taken_back_by_no_more_than_a_usual_update():
     rule, forgetful = Spotlight(), Spotlight(history=0)
     pull = 100 * text_round(99)[0][0][READER]

@@ -24,6 +24,9 @@ from dimkrum.updates.structure import Name
 # Evidence weighs this much more in round 1, and the excess halves in each round. An attacker that is let in
 # then fades at once, and honest clients are at their most alike.
 HEAD_START = 0.3
+# One round's evidence loses this share once a history can speak for its client. A mature model learns mostly
+# from a few hard examples, whose words are loud for a round.
+BENEFIT = 0.2
 
 TUNED = "it tunes the model to a few words"
 INSISTS = "round after round, it tunes the model to the same few words"
@@ -90,12 +93,17 @@ class Spotlight(Rule):
         histories = Histories(past["histories"] if self.history else {}, cohort.ids, layers, self.history)
         powers = layers.log_powers(table)
         evidence = word_evidence(powers, layers.rows)
-        evidence.values.mul_(1 + HEAD_START * 0.5 ** (round_.number - 1))
+        weights = 1 - BENEFIT * evidence.values.new_tensor(histories.weights)
+        evidence.values.mul_(weights[:, None] * (1 + HEAD_START * 0.5 ** (round_.number - 1)))
         now = evidence.by_client()
         totals = ledger.weigh(past["ledger"], dict(zip(cohort.ids, now, strict=True)), self.threshold)
 
+        # Without a history, only the ledger's whole totals keep out an attacker that fades.
+        recent = words = [
+            ledger.borne_out(own, fresh) if weight else own
+            for own, fresh, weight in zip(totals.values(), now, histories.weights, strict=True)
+        ]
         # The ledger does not carry lasting evidence, which already counts earlier rounds.
-        recent = words = list(totals.values())
         insisting: set[int] = set()
         if (lasting := histories.evidence(table, powers)) is not None:
             insisting = {row for row, own in enumerate(lasting.values[:, 0].tolist()) if own > self.threshold}

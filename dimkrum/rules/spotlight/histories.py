@@ -32,7 +32,11 @@ class History(TypedDict):
 
 
 class Histories:
-    """One round's view of them. `kept` is the share of a history that a client's next round keeps."""
+    """One round's view of them. `kept` is the share of a history that a client's next round keeps.
+
+    Attributes:
+        weights: How far each client's history is believed: 0 for a newcomer, and then rising towards 1.
+    """
 
     def __init__(
         self, past: Mapping[ClientId, History], ids: list[ClientId], layers: Layers, kept: float
@@ -40,6 +44,7 @@ class Histories:
         self._past, self._ids, self._layers, self._kept = past, ids, layers, kept
         self._own = [self._checked(past[id_]["sums"]) if id_ in past else {} for id_ in ids]
         self._rounds = [min(past[id_]["rounds"] + 1, MOST_ROUNDS) if id_ in past else 1 for id_ in ids]
+        self.weights = [1 - DOUBT**rounds if rounds > 1 else 0.0 for rounds in self._rounds]
 
     def evidence(self, table: Tensor, log_powers: Tensor) -> Evidence | None:
         """With this round added. Its `log_powers` stand for newcomers, against whom there is none."""
@@ -57,8 +62,7 @@ class Histories:
         if layers.rows is not None:
             movements = torch.stack([self._movement(row) for row in range(n)])
         evidence = lasting_evidence(powers, movements)
-        weights = [1 - DOUBT**rounds if rounds > 1 else 0 for rounds in self._rounds]
-        evidence.values.mul_(evidence.values.new_tensor(weights)[:, None])
+        evidence.values.mul_(evidence.values.new_tensor(self.weights)[:, None])
         return evidence
 
     def stake_of(self, rows: set[int]) -> Tensor | None:

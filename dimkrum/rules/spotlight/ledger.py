@@ -56,6 +56,12 @@ def carry(past: Ledger, present: Ledger, threshold: float) -> Ledger:
     return {id_: totals for id_, totals in kept.items() if totals}
 
 
+def borne_out(totals: Totals, now: Totals) -> Totals:
+    """The totals as far as this round shows their words, so that one loud round costs a client one round."""
+    capped = {row: min(total, WATCH_WEIGHT * now.get(row, 0.0)) for row, total in totals.items()}
+    return _strongest(now | capped)
+
+
 def strongest_of(first: Totals, second: Totals) -> Totals:
     return _strongest({row: max(first.get(row, 0.0), second.get(row, 0.0)) for row in first | second})
 
