@@ -4,24 +4,25 @@ import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from dimkrum.errors import SetupError
 from dimkrum.simulation.one_run.config import RunConfig
-from dimkrum.simulation.one_run.records import Record, hardware_name
+from dimkrum.simulation.one_run.records import Record, describe_environment
 
 _MEAN_WORDS = {"sst2": 10, "agnews": 47, "generated": 14, "amazon": 113, "imdb": 172}
 _OVERHEAD_WORDS = 25  # what an example costs whatever its length
 _TYPICAL_ROWS = 60_000
 
-# Seconds for one unit of `workload`, until there are records to go by. The CPU's are from rounds on two
-# AMD EPYC cores; the GPU's are guesses.
+# Seconds for one unit of `workload`, until there are records to go by. The CPU's are for one Zen 5 core;
+# the GPU's are guesses.
 _DEFAULT_SECONDS = {
     "cuda": {"textcnn": 3e-8, "bigru": 3e-7, "bilstm": 3e-7, "mnist-cnn": 1e-5},
-    "cpu": {"textcnn": 1.1e-6, "bigru": 3.2e-6, "bilstm": 4e-6, "mnist-cnn": 4e-5},
+    "cpu": {"textcnn": 2.2e-6, "bigru": 6.4e-6, "bilstm": 8e-6, "mnist-cnn": 8e-5},
 }
-_PRETRAINED_SECONDS = {"cuda": 2e-5, "cpu": 3e-4}  # for a model of MiniLM's size
+_PRETRAINED_SECONDS = {"cuda": 2e-5, "cpu": 6e-4}  # for a model of MiniLM's size
 
 
 def workload(config: RunConfig) -> float:
@@ -38,23 +39,28 @@ def workload(config: RunConfig) -> float:
 def estimate_seconds(
     configs: Sequence[RunConfig], records: Sequence[Record], device: torch.device
 ) -> list[float]:
-    """For each run, going by `records` of the same model on this hardware where there are any."""
-    hardware = hardware_name(device)
+    """For each run with all of this machine's cores, going by the most similar `records` from its like."""
+    here = describe_environment(device)
     rates: defaultdict[object, list[float]] = defaultdict(list)
     for record in records:
-        if record.status == "done" and record.environment["hardware"] == hardware:
+        there = record.environment
+        if record.status == "done" and all(there.get(key) == here[key] for key in ("hardware", "simd")):
             with contextlib.suppress(SetupError):  # it names a class that is not part of the package
                 timed = RunConfig.from_settings(record.config)
-                for key in (timed.model, (timed.model, timed.dataset)):
-                    rates[key].append(record.seconds / workload(timed))
-    measured = {key: statistics.median(values) for key, values in rates.items()}
-    defaults = _DEFAULT_SECONDS[device.type]
-    return [
-        workload(c)
-        * (
-            measured.get((c.model, c.dataset))
-            or measured.get(c.model)
-            or defaults.get(str(c.model), _PRETRAINED_SECONDS[device.type])
-        )
-        for c in configs
-    ]
+                for kind in _kinds(timed):
+                    rates[kind].append(record.seconds * _cores(there) / workload(timed))
+
+    def rate(config: RunConfig) -> float:
+        default = _DEFAULT_SECONDS[device.type].get(str(config.model), _PRETRAINED_SECONDS[device.type])
+        return statistics.median(next((rates[kind] for kind in _kinds(config) if kind in rates), [default]))
+
+    return [workload(config) * rate(config) / _cores(here) for config in configs]
+
+
+def _kinds(config: RunConfig) -> list[object]:
+    """The groups of runs that cost about the same for their workload, narrowest first."""
+    return [(config.model, config.precision, config.dataset), (config.model, config.precision), config.model]
+
+
+def _cores(environment: dict[str, Any]) -> int:
+    return environment["threads"] if environment["device"] == "cpu" else 1
