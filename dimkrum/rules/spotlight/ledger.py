@@ -20,7 +20,8 @@ from dimkrum.updates import ClientId
 ALLOWANCE = 0.3
 MOST_CARRIED = 10.0  # so that one wild update is forgotten like any bad one
 WATCH_LEVEL = 2.5
-WATCH_WEIGHT = 5.0  # of the evidence for a word on which another client is past WATCH_LEVEL
+# Of the evidence for a word on which another client is past WATCH_LEVEL, and at most for a remembered word.
+WATCH_WEIGHT = 5.0
 MAX_WORDS = 5  # for each client
 
 Totals = dict[int, float]  # row of the table -> evidence, strongest first
