@@ -7,6 +7,7 @@ import torch
 
 from dimkrum import Spotlight
 from dimkrum.rules import spotlight
+from dimkrum.rules.spotlight import ledger
 from tests.rules.cases import DEVICES, assert_identical, assert_same_round, flat
 from tests.rules.text_cases import ATTACKER, FAINT, READER, TABLE, VOCABULARY, N, attacked, play, text_round
 
@@ -62,29 +63,30 @@ def test_one_rounds_alarm_takes_nothing_back_until_the_history_agrees():
 
 
 def test_one_loud_round_costs_one_round_but_its_word_is_remembered():
-    rule, forgetful, unaware = Spotlight(), Spotlight(history=0), Spotlight()
+    rule, unaware, strict = Spotlight(), Spotlight(), [Spotlight(forgive=False), Spotlight(history=0)]
     for seed in range(14):
-        for own in (rule, forgetful, unaware):
+        for own in (rule, unaware, *strict):
             play(own, text_round(seed))
-    for own in (rule, forgetful):
-        assert ATTACKER in play(own, attacked(14, loudness=1.6)).suspects
+    assert all(ATTACKER in play(own, attacked(14, loudness=1.3)).suspects for own in (rule, *strict))
     assert not play(rule, text_round(15)).suspects
-    assert ATTACKER in play(forgetful, text_round(15)).suspects
+    assert all(ATTACKER in play(own, text_round(15)).suspects for own in strict)
     assert play(rule, attacked(16, FAINT)).suspects[ATTACKER].cause == spotlight.TUNED
     assert not play(unaware, attacked(16, FAINT)).suspects
 
 
-def test_one_rounds_evidence_counts_for_less_against_a_client_with_a_history():
-    rule = Spotlight()
-    for seed in range(20):
-        play(rule, text_round(seed))
-    known, newcomer = (
-        play(copy.deepcopy(rule), attacked(20, loudness=1.3), range(first, first + N)).scores[
-            first + ATTACKER
-        ]
-        for first in (0, N)
-    )
-    assert known / newcomer == pytest.approx(0.8, abs=1e-3)
+@pytest.mark.parametrize(
+    ("now", "lasting", "is_out"), [(0, 0, False), (0.15, 0.3, False), (0.25, 0, True), (0, 0.4, True)]
+)
+def test_a_faint_trace_in_the_round_or_the_history_keeps_a_remembered_word_alive(now, lasting, is_out):
+    totals = ledger.borne_out({7: 2.0}, {8: 0.5, 7: now}, {7: lasting})
+    assert (totals[7] > 1, totals[8]) == (is_out, 0.5)
+
+
+def test_a_client_whose_history_was_dropped_is_not_forgiven():
+    rule = Spotlight(max_histories=N)
+    play(rule, attacked())
+    play(rule, text_round(1), [0, *range(N, 2 * N - 1)])
+    assert ATTACKER not in histories_of(rule) and ATTACKER in play(rule, text_round(2)).suspects
 
 
 def test_a_long_pull_is_taken_back_by_no_more_than_a_usual_update():

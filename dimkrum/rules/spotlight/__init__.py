@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dimkrum.options import check_number, check_whole
+from dimkrum.options import check_flag, check_number, check_whole
 from dimkrum.rules.base import Outcome, Round, Rule
 from dimkrum.rules.neighbours import majority
 from dimkrum.rules.spotlight import ledger
@@ -24,9 +24,6 @@ from dimkrum.updates.structure import Name
 # Evidence weighs this much more in round 1, and the excess halves in each round. An attacker that is let in
 # then fades at once, and honest clients are at their most alike.
 HEAD_START = 0.3
-# One round's evidence loses this share once a history can speak for its client. A mature model learns mostly
-# from a few hard examples, whose words are loud for a round.
-BENEFIT = 0.2
 
 TUNED = "it tunes the model to a few words"
 INSISTS = "round after round, it tunes the model to the same few words"
@@ -51,21 +48,25 @@ class Spotlight(Rule):
         history: The share of a client's summed updates to the readers that is kept for its next round. The
             sum exposes quiet attackers, and is then taken back. 0 keeps none.
         max_histories: Beyond this many, or a round's clients, those of the clients longest away are dropped.
+        forgive: A word that raised an alarm keeps its client out only while that client's update or history
+            still shows it. If False, or with no history, it does so until it has faded from memory.
     """
 
     name = "spotlight"
-    added_options: ClassVar = {"history": 0.0, "max_histories": 100}
+    added_options: ClassVar = {"history": 0.0, "max_histories": 100, "forgive": False}
     table: str | int | Tensor | None = field(default=None, repr=False)
     words: Sequence[str] | None = field(default=None, repr=False)
     readers: Sequence[str | int] | None = None
     threshold: float = 1.0
     history: float = 0.93
     max_histories: int = 100
+    forgive: bool = True
 
     def __post_init__(self) -> None:
         check_number("threshold", self.threshold, positive=True)
         check_number("history", self.history, most=1)
         check_whole("max_histories", self.max_histories, 1)
+        check_flag("forgive", self.forgive)
         if isinstance(self.table, Tensor | np.ndarray):
             self.table = as_tensor(self.table).detach()
             check_table_shape(self.table.shape if self.table.is_floating_point() else (), "table")
@@ -93,21 +94,20 @@ class Spotlight(Rule):
         histories = Histories(past["histories"] if self.history else {}, cohort.ids, layers, self.history)
         powers = layers.log_powers(table)
         evidence = word_evidence(powers, layers.rows)
-        weights = 1 - BENEFIT * evidence.values.new_tensor(histories.weights)
-        evidence.values.mul_(weights[:, None] * (1 + HEAD_START * 0.5 ** (round_.number - 1)))
+        evidence.values.mul_(1 + HEAD_START * 0.5 ** (round_.number - 1))
         now = evidence.by_client()
         totals = ledger.weigh(past["ledger"], dict(zip(cohort.ids, now, strict=True)), self.threshold)
 
-        # Without a history, only the ledger's whole totals keep out an attacker that fades.
-        recent = words = [
-            ledger.borne_out(own, fresh) if weight else own
-            for own, fresh, weight in zip(totals.values(), now, histories.weights, strict=True)
-        ]
         # The ledger does not carry lasting evidence, which already counts earlier rounds.
+        recent = words = list(totals.values())
         insisting: set[int] = set()
         if (lasting := histories.evidence(table, powers)) is not None:
             insisting = {row for row, own in enumerate(lasting.values[:, 0].tolist()) if own > self.threshold}
-            words = list(map(ledger.strongest_of, recent, lasting.by_client()))
+            summed = lasting.by_client()
+            if self.forgive:
+                for row in histories.known:
+                    recent[row] = ledger.borne_out(recent[row], now[row], summed[row])
+            words = list(map(ledger.strongest_of, recent, summed))
         scores = np.array([max(own.values()) for own in words])
         count = max(majority(len(scores)), int((scores <= self.threshold).sum()))
         selected = sorted(scores.argsort(kind="stable")[:count].tolist())

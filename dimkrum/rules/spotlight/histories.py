@@ -35,7 +35,7 @@ class Histories:
     """One round's view of them. `kept` is the share of a history that a client's next round keeps.
 
     Attributes:
-        weights: How far each client's history is believed: 0 for a newcomer, and then rising towards 1.
+        known: The rows of the clients that have one.
     """
 
     def __init__(
@@ -44,12 +44,12 @@ class Histories:
         self._past, self._ids, self._layers, self._kept = past, ids, layers, kept
         self._own = [self._checked(past[id_]["sums"]) if id_ in past else {} for id_ in ids]
         self._rounds = [min(past[id_]["rounds"] + 1, MOST_ROUNDS) if id_ in past else 1 for id_ in ids]
-        self.weights = [1 - DOUBT**rounds if rounds > 1 else 0.0 for rounds in self._rounds]
+        self.known = [row for row, own in enumerate(self._own) if own]
 
     def evidence(self, table: Tensor, log_powers: Tensor) -> Evidence | None:
         """With this round added. Its `log_powers` stand for newcomers, against whom there is none."""
-        layers, n = self._layers, len(self._ids)
-        if not (known := [row for row, own in enumerate(self._own) if own]):
+        layers, n, known = self._layers, len(self._ids), self.known
+        if not known:
             return None
 
         def readers(place: int) -> Tensor:
@@ -62,7 +62,8 @@ class Histories:
         if layers.rows is not None:
             movements = torch.stack([self._movement(row) for row in range(n)])
         evidence = lasting_evidence(powers, movements)
-        evidence.values.mul_(evidence.values.new_tensor(self.weights)[:, None])
+        weights = [1 - DOUBT**rounds if rounds > 1 else 0 for rounds in self._rounds]
+        evidence.values.mul_(evidence.values.new_tensor(weights)[:, None])
         return evidence
 
     def stake_of(self, rows: set[int]) -> Tensor | None:

@@ -20,8 +20,10 @@ from dimkrum.updates import ClientId
 ALLOWANCE = 0.3
 MOST_CARRIED = 10.0  # so that one wild update is forgotten like any bad one
 WATCH_LEVEL = 2.5
-# Of the evidence for a word on which another client is past WATCH_LEVEL, and at most for a remembered word.
-WATCH_WEIGHT = 5.0
+WATCH_WEIGHT = 5.0  # of the evidence for a word on which another client is past WATCH_LEVEL
+# A remembered word counts for at most this many times its evidence in the history. A trigger of style can
+# sink into the crowd for a round, and it fades further once it is admitted, so this round alone is not enough.
+HISTORY_WEIGHT = 3.0
 MAX_WORDS = 5  # for each client
 
 Totals = dict[int, float]  # row of the table -> evidence, strongest first
@@ -57,9 +59,12 @@ def carry(past: Ledger, present: Ledger, threshold: float) -> Ledger:
     return {id_: totals for id_, totals in kept.items() if totals}
 
 
-def borne_out(totals: Totals, now: Totals) -> Totals:
-    """The totals as far as this round shows their words, so that one loud round costs a client one round."""
-    capped = {row: min(total, WATCH_WEIGHT * now.get(row, 0.0)) for row, total in totals.items()}
+def borne_out(totals: Totals, now: Totals, lasting: Totals) -> Totals:
+    """The totals as far as this round or the history shows their words. One loud round shows in neither."""
+    capped = {
+        row: min(total, max(WATCH_WEIGHT * now.get(row, 0.0), HISTORY_WEIGHT * lasting.get(row, 0.0)))
+        for row, total in totals.items()
+    }
     return _strongest(now | capped)
 
 
