@@ -130,7 +130,7 @@ def test_sdba_leaves_embeddings_of_any_name_alone(library, tiny, tmp_path):
 def test_the_grid_for_adapters_runs(cli, experiments, data_dir, bert):
     options = ("--scale", "tiny", "--seeds", 1, "--set", f"model={bert}", "--set", "max_length=40")
     out = cli("reproduce", experiments / "lora.toml", *options, "--data-dir", data_dir, "--device", "cpu").out
-    assert "9 done, 0 diverged, 0 failed" in out
+    assert "12 done, 0 diverged, 0 failed" in out
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path):
