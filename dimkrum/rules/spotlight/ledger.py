@@ -22,7 +22,7 @@ MOST_CARRIED = 10.0  # so that one wild update is forgotten like any bad one
 WATCH_LEVEL = 2.5
 WATCH_WEIGHT = 5.0  # of the evidence for a word on which another client is past WATCH_LEVEL
 # A remembered word counts for at most this many times its evidence in the history. A trigger of style can
-# sink into the crowd for a round, and it fades further once it is admitted, so this round alone is not enough.
+# sink into the crowd for a round, and it fades further once it is admitted, so one round is not enough.
 HISTORY_WEIGHT = 3.0
 MAX_WORDS = 5  # for each client
 
