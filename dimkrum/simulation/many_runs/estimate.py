@@ -49,10 +49,11 @@ def estimate_seconds(
                 timed = RunConfig.from_settings(record.config)
                 for kind in _kinds(timed):
                     rates[kind].append(record.seconds * _cores(there) / workload(timed))
+    measured = {kind: statistics.median(values) for kind, values in rates.items()}
 
     def rate(config: RunConfig) -> float:
         default = _DEFAULT_SECONDS[device.type].get(str(config.model), _PRETRAINED_SECONDS[device.type])
-        return statistics.median(next((rates[kind] for kind in _kinds(config) if kind in rates), [default]))
+        return next((measured[kind] for kind in _kinds(config) if kind in measured), default)
 
     return [workload(config) * rate(config) / _cores(here) for config in configs]
 
