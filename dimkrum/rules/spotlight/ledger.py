@@ -21,8 +21,8 @@ ALLOWANCE = 0.3
 MOST_CARRIED = 10.0  # so that one wild update is forgotten like any bad one
 WATCH_LEVEL = 2.5
 WATCH_WEIGHT = 5.0  # of the evidence for a word on which another client is past WATCH_LEVEL
-# A remembered word counts for at most this many times its evidence in the history. A trigger of style can
-# sink into the crowd for a round, and it fades further once it is admitted, so one round is not enough.
+# A remembered word counts for up to WATCH_WEIGHT times its evidence in this round, or this many times that in
+# the history. A trigger of style can sink into the crowd for a round, and fades further once it is admitted.
 HISTORY_WEIGHT = 3.0
 MAX_WORDS = 5  # for each client
 
