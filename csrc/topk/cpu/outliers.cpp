@@ -114,8 +114,8 @@ class OutlierScan : KeyLanes<Work> {
       compare_directly(all_pairs_, num_pairs_);
     } else {
       for (unsigned side = 0; side < places_.num_sides; ++side) {
-        const unsigned count = list_outliers(side);
-        with_vectors(places_.other_side(side), [&](auto vectors) { compare_outliers<vectors()>(side, count); });
+        unsigned count = list_outliers(side);
+        with_vectors(places_.other_side(side), [&](auto vectors) { count = compare_outliers<vectors()>(side, count); });
         log_survivors(side, count);
       }
       if (reaches_.num_close) compare_directly(reaches_.close_pairs, reaches_.num_close);
@@ -183,8 +183,9 @@ class OutlierScan : KeyLanes<Work> {
     return end;
   }
 
+  // Lists the outliers that have a surviving gap, which most do not, and returns their number.
   template <int kVectors>
-  __attribute__((noinline)) void compare_outliers(unsigned side, unsigned count) {
+  __attribute__((noinline)) unsigned compare_outliers(unsigned side, unsigned count) {
     const unsigned other = places_.other_side(side);
     const Work *own_columns = columns_[side], *partner_columns = columns_[other];
     const auto* limits = reaches_.limits + side * kSide;
@@ -192,6 +193,7 @@ class OutlierScan : KeyLanes<Work> {
     // Of two outliers, the one at the earlier place takes their gap.
     const uint64_t earlier_side = other < side ? ~uint64_t{0} : 0, same_side = other == side ? ~uint64_t{0} : 0;
     Prefetcher prefetcher = prefetcher_;
+    size_t kept = 0;
     for (size_t i = 0; i < count; ++i) {
       const size_t index = outliers_[i], member = index % kSide;
       const Values own = own_columns[index] - Values{};
@@ -202,17 +204,20 @@ class OutlierScan : KeyLanes<Work> {
         bits |= uint64_t(simd::greater_bits(L::gaps(own, partners[v]), limit[v])) << v * kLanes;
       });
       const uint64_t earlier = earlier_side | (same_side & ((uint64_t{1} << member) - 1));
-      passed_[i] = bits & ~(marks[index / kSide] & earlier);
+      bits &= ~(marks[index / kSide] & earlier);
+      passed_[kept] = bits, passers_[kept] = index;
+      kept += bits != 0;
       prefetcher.take_turn();
     }
     prefetcher_ = prefetcher;
+    return kept;
   }
 
   __attribute__((noinline)) void log_survivors(unsigned side, unsigned count) {
     const Work *own_columns = columns_[side], *partner_columns = columns_[places_.other_side(side)];
     Prefetcher prefetcher = prefetcher_;
     for (size_t i = 0; i < count; ++i) {
-      const size_t index = outliers_[i], place = side * kSide + index % kSide, size = survivors_.size(place);
+      const size_t index = passers_[i], place = side * kSide + index % kSide, size = survivors_.size(place);
       const Work own = own_columns[index], *partners = partner_columns + index - index % kSide;
       auto& log = survivors_.logs[place];
       __builtin_prefetch(log.differences + size + kLineBytes / sizeof(Work), 1);
@@ -261,7 +266,7 @@ class OutlierScan : KeyLanes<Work> {
   alignas(kLineBytes) Work columns_[2][(kStep + 1) * kSide] = {};  // `for_each_bit` reads past the last
   alignas(kLineBytes) Work centre_[kStep];
   uint64_t marks_[2][kStep], passed_[kStep * kSide];
-  uint32_t outliers_[(kStep + 1) * kSide];
+  uint32_t outliers_[(kStep + 1) * kSide], passers_[kStep * kSide];
   CentreReaches<Work> reaches_;
   PlacePair all_pairs_[kSide * kSide];
   Survivors<Work> survivors_;
