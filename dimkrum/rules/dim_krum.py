@@ -103,7 +103,8 @@ class DimKrum(Rule):
         vector = ops.mean(matrix, selected, noise=noise, check=False, out=out)  # a GPU is busy from here on
 
         suspects = _standing_out(sums, size, top_k_spread(k))
-        if self.norm_guard and is_doubtful(queued.sampled_squares, selected):
+        # A majority that agrees exactly has no radius, so none of it can be too far away.
+        if self.norm_guard and is_doubtful(queued.sampled_squares, selected) and _differ(distances, selected):
             far = too_far(matrix, size)
             if not far.keys().isdisjoint(selected):
                 centre = min((row for row in range(matrix.n) if row not in far), key=ranks.__getitem__)
@@ -114,6 +115,10 @@ class DimKrum(Rule):
         if suspects:
             suspects = located(cohort, suspects, sums.index(min(sums)) if centre in suspects else centre)
         return Outcome(vector, selected, totals, state, suspects)
+
+
+def _differ(distances: np.ndarray, rows: list[int]) -> bool:
+    return bool(distances[rows[0], rows].any())
 
 
 def _standing_out(sums: list[float], size: int, least_spread: float) -> dict[int, Suspect]:

@@ -41,11 +41,16 @@ def test_a_large_norm_is_left_out(attack, d, count, backend, device):
     assert set(range(count)) <= set(result.suspects)
 
 
-@pytest.mark.parametrize("ids", [range(N), range(N, 2 * N)])
-def test_an_ordinary_round_is_algorithm_1_and_takes_no_further_pass(ids, monkeypatch):
-    passes, exact = [], ops.squared_distances
+@pytest.fixture
+def passes(monkeypatch):
+    taken, exact = [], ops.squared_distances
     monkeypatch.setattr(Shards, "secret_seed", lambda _: 0)  # a rare sample fails, and leaves no estimate
-    monkeypatch.setattr(ops, "squared_distances", lambda matrix: passes.append(1) or exact(matrix))
+    monkeypatch.setattr(ops, "squared_distances", lambda matrix: taken.append(1) or exact(matrix))
+    return taken
+
+
+@pytest.mark.parametrize("ids", [range(N), range(N, 2 * N)])
+def test_an_ordinary_round_is_algorithm_1_and_takes_no_further_pass(ids, passes):
     guarded, plain = dimkrum.DimKrum(seed=0), dimkrum.DimKrum(seed=0, norm_guard=False)
     for seed in range(3):
         x = random_rows(N, 50_000, seed)
@@ -54,4 +59,16 @@ def test_an_ordinary_round_is_algorithm_1_and_takes_no_further_pass(ids, monkeyp
         assert_same_round(guarded(x, own_ids), plain(x, own_ids))
     assert not passes
     guarded(dense(1, 50_000)[0], ids)
+    assert passes
+
+
+def test_an_identical_majority_takes_no_further_pass(passes):
+    x = random_rows(N, 50_000)
+    x[4:] = x[4]
+    assert dimkrum.DimKrum()(x).selected == list(range(4, N))
+    assert not passes
+    dimkrum.DimKrum(rho=0.5)(x)  # which gives no estimate
+    assert not passes
+    x[-1, 123] += 1
+    dimkrum.DimKrum(rho=0.5)(x)
     assert passes
