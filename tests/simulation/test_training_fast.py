@@ -229,7 +229,7 @@ def test_dropout_has_the_plain_loops_rate_and_scale(device):
 
     (whole, _), (dropped, conv_bias) = features(0.0), features(0.25)
     kept = dropped != 0
-    assert kept.sum() / (whole != 0).sum() == pytest.approx(0.75, abs=0.03)
+    assert float(kept.sum() / (whole != 0).sum()) == pytest.approx(0.75, abs=0.03)
     assert_close(dropped[kept], whole[kept] / 0.75, 1e-6)
     assert torch.equal(conv_bias != 0, kept), "the backward pass used another mask"
     assert not torch.equal(kept[0], kept[1])
