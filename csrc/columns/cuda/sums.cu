@@ -105,15 +105,6 @@ struct Sums {
   }
 };
 
-// Memory would be idle while the noise is drawn. Each lane fetches a quarter of one of the first rows.
-template <class Stored>
-__device__ __forceinline__ void prefetch_group(const Block& block, int64_t segment, const int64_t* rows, int count, int64_t base) {
-  const int lane = threadIdx.x % kWarp;
-  const int64_t start = block.segment_start(segment), column = base + lane % kRun * kWarp;
-  if (lane / kRun < count && start <= column && column < block.segment_stop(segment))
-    prefetch(reinterpret_cast<uintptr_t>(block.values<Stored>(segment, rows[lane / kRun]) + (column - start)));
-}
-
 struct SumJob {
   Table table;  // the terms' bounds, rows and weights, then the noise's `reaches` if it has any
   int num_sums, num_terms;
@@ -138,12 +129,9 @@ __global__ void __launch_bounds__(kMostThreads, 3) add_rows(const __grid_constan
   for (int turn = 0; turn < job.turns && index < job.num_groups; ++turn, index += warps) {
     const int64_t group = job.first_group + index, base = group * kGroup, column = base + threadIdx.x % kWarp * kRun;
     Stored* const to = static_cast<Stored*>(out.values) + (sum * out.stride + column - block.start);
-    if (base >= block.segment_stop(segment)) segment = block.find_segment(base, segment);
     Run<float> draws{};
-    if (job.scale != 0) {
-      prefetch_group<Stored>(block, segment, rows, count, base);
-      draws = draw_normal(job.seed, group, draws_by_warp[warp]);
-    }
+    if (job.scale != 0) draws = draw_normal(job.seed, group, draws_by_warp[warp]);
+    if (base >= block.segment_stop(segment)) segment = block.find_segment(base, segment);
 
     for (;; ++segment) {
       const int64_t start = block.segment_start(segment), stop = block.segment_stop(segment);
