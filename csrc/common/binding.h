@@ -102,5 +102,5 @@ struct pybind11::detail::type_caster<dimkrum::Buffer<T>> {
 DIMKRUM_PASS_BY_NAME(dimkrum::Block, FIELD(starts), FIELD(pointers), FIELD(uploaded), FIELD(num_segments),
                      FIELD(num_clients), FIELD(dtype), FIELD(start), FIELD(stop));
 DIMKRUM_PASS_BY_NAME(dimkrum::CudaSettings, FIELD(overlap_stages), FIELD(early_chunks), FIELD(chunks_ahead),
-                     FIELD(least_waves), FIELD(few_keys), FIELD(sum_threads), FIELD(sum_turns));
+                     FIELD(least_waves), FIELD(few_keys), FIELD(sum_threads));
 DIMKRUM_PASS_BY_NAME(dimkrum::Context, FIELD(num_threads), FIELD(device), FIELD(stream), FIELD(settings));

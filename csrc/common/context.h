@@ -7,7 +7,7 @@ namespace dimkrum {
 
 struct CudaSettings {
   bool overlap_stages;
-  int early_chunks, chunks_ahead, least_waves, few_keys, sum_threads, sum_turns;
+  int early_chunks, chunks_ahead, least_waves, few_keys, sum_threads;
 };
 
 struct Context {

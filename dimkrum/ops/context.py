@@ -19,8 +19,7 @@ class LaunchSettings(NamedTuple):
     chunks_ahead: int = 0  # how far it prefetches from then on
     least_waves: int = 1  # thread blocks of the scan, in multiples of what the GPU holds at once
     few_keys: int = 4096  # pairs with no more get small thread blocks, so that many run at once
-    sum_threads: int = 256  # in a block of the weighted sums
-    sum_turns: int = 1  # groups of 128 columns for each of its warps
+    sum_threads: int = 128  # in a block of the weighted sums
 
     # Triton
     triton_few_keys: int = 2048  # pairs with no more get one warp

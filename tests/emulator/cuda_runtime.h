@@ -121,7 +121,7 @@ template <class A, class B>
 auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
 template <class A, class B>
 auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
-inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clzll(int64_t bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }

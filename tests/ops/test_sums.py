@@ -62,7 +62,7 @@ def test_launch_settings_change_no_sum(backend, rows):
     matrix, noise = in_pieces(make_updates("gaussian", rows, 5003), backend), ops.Noise(2.0, 1, exempt=(1,))
     (usual,) = ops.mean(matrix, noise=noise, backend="cuda")
     torch.testing.assert_close(usual, ops.mean(matrix, noise=noise, backend="reference")[0])
-    with launch_settings(sum_threads=64, sum_turns=5):
+    with launch_settings(sum_threads=64):
         assert torch.equal(ops.mean(matrix, noise=noise, backend="cuda")[0], usual)
 
 

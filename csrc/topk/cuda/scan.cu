@@ -1,7 +1,8 @@
 // The one pass over the updates.
 //
-// One-sided: a thread holds a few columns of a tile of clients in registers and tests all their pairs.
-// Survivors are staged in shared memory, and reach the candidates once for each thread block.
+// One-sided: a thread holds a few columns of a tile of clients in registers and tests all their pairs. Columns
+// with a survivor wait in the warp's queue. When that is full, each lane searches it for one pair, so that all lanes
+// have work. Survivors are staged in shared memory, and reach the candidates once for each thread block.
 // Two-sided: a warp takes one pair over a range of columns; pairs share the columns through the caches.
 //
 // Lanes load neighbouring scalars, so rows need no alignment and the loads still coalesce.
@@ -11,7 +12,7 @@ namespace dimkrum::topk {
 namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-constexpr int kMaxPairs = 64, kMaxRows = 16, kLineBytes = 128;
+constexpr int kMaxPairs = 64, kLineBytes = 128;
 constexpr unsigned kTieBatch = 128, kEnoughTies = 1u << 31;
 
 // kSize clients on each side of a tile, and kValues columns of each in a thread.
@@ -19,18 +20,22 @@ template <class WorkType, int Size, int Values, int BlocksPerMultiprocessor>
 struct Shape {
   using Work = WorkType;
   static constexpr int kSize = Size, kValues = Values * 4 / sizeof(Work), kResident = BlocksPerMultiprocessor;
-  static constexpr int kChunk = kValues * kWarp, kStaged = 512 / sizeof(Work);
   static constexpr bool kOneTile = Size != 8;
-  static constexpr int kPairs = kOneTile ? Size * (Size - 1) / 2 : Size * Size;
+  static constexpr int kPairs = kOneTile ? Size * (Size - 1) / 2 : Size * Size, kRows = kOneTile ? Size : 2 * Size;
+  static constexpr int kChunk = kValues * kWarp, kQueued = 128 / sizeof(Work);
+  static constexpr int kStaged = (kOneTile ? 512 : 320) / sizeof(Work);  // what 48 KiB of shared memory leave
 };
 
 template <class S>
 struct TileState {
-  using Key = KeyOf<typename S::Work>;
-  alignas(16) typename S::Work limits[kWarps][kMaxPairs];  // a gap survives unless it is less
-  alignas(16) uintptr_t origins[kWarps][kMaxRows];         // where column 0 would be, in the warp's segment
+  using Work = typename S::Work;
+  using Key = KeyOf<Work>;
+  alignas(16) Work limits[kWarps][kMaxPairs];       // a gap survives unless it is less
+  alignas(16) uintptr_t origins[kWarps][S::kRows];  // where column 0 would be, in the warp's segment
+  alignas(16) Work queues[kWarps][S::kRows][S::kQueued + 16 / sizeof(Work)];  // padded, to spread rows over banks
   Key lows[S::kPairs], staged[S::kPairs][S::kStaged];
   int index[S::kPairs];
+  bool usable[S::kPairs];  // at the start
   uint8_t row_a[S::kPairs], row_b[S::kPairs];
   unsigned num_staged[S::kPairs], ties[S::kPairs];
   int64_t first_slot[S::kPairs];
@@ -42,6 +47,8 @@ class TileScan {
   using Key = KeyOf<Work>;
   static constexpr int kSize = S::kSize, kValues = S::kValues;
   static constexpr int kRows = kDiagonal ? kSize : 2 * kSize, kPairs = kDiagonal ? kSize * (kSize - 1) / 2 : kSize * kSize;
+  static constexpr unsigned kAllRows = (1u << kRows) - 1;
+  using Columns = Work[kRows][kValues];
 
  public:
   __device__ TileScan(const Block& block, const Job& job, const CudaSettings& settings, Tile tile, TileState<S>& state)
@@ -61,8 +68,9 @@ class TileScan {
         if (column >= segment_stop_) enter_segment_of(column);
         if (settings_.chunks_ahead) prefetch_chunk(first + settings_.chunks_ahead * step);
         const int count = min_of(last, segment_stop_) - column;
-        if (const uint64_t hits = filter(column + lane(), count - lane()) & alive_; __any_sync(kAllLanes, hits != 0))
-          keep_survivors(hits, column + lane(), count - lane());
+        Columns values;
+        load_columns(column, count, values);
+        enqueue_survivors(values);
         column += count;
       }
     end();
@@ -78,7 +86,6 @@ class TileScan {
   }
 
   __device__ __forceinline__ void begin() {
-    __shared__ bool usable[kMaxPairs];
     if (const int number = threadIdx.x; number < kPairs) {
       const Pair rows = kDiagonal ? triangle_pair(number, kSize) : Pair{number / kSize, kSize + number % kSize};
       const bool exists = has_row(rows.i) && has_row(rows.j);
@@ -86,16 +93,26 @@ class TileScan {
       const Record<Work>& record = job_.record<Work>(index);
       const Key low = record.low;
       const bool counts_ties = low > 0 && __ldcg(&record.at_low) < job_.k;
-      usable[number] = exists && !__ldcg(&record.nonfinite);
-      for (int owner = 0; owner < kWarps; ++owner) state_.limits[owner][number] = bit_cast<Work>(Key(low + !counts_ties));
+      const bool usable = state_.usable[number] = exists && !__ldcg(&record.nonfinite);
+      for (int owner = 0; owner < kWarps; ++owner)
+        state_.limits[owner][number] = bit_cast<Work>(usable ? Key(low + !counts_ties) : Format<Work>::kInfinity);
       state_.lows[number] = low, state_.index[number] = index;
       state_.row_a[number] = rows.i, state_.row_b[number] = rows.j;
       state_.num_staged[number] = state_.ties[number] = 0;
     }
     __syncthreads();
-    for (int first = 0; first < kPairs; first += kWarp)
-      alive_ |= uint64_t(__ballot_sync(kAllLanes, first + lane() < kPairs && usable[first + lane()])) << first;
+    for (int number = lane(); number < kPairs; number += kWarp) alive_ |= unsigned(state_.usable[number]) << number / kWarp;
+    find_live_rows();
   }
+
+  __device__ __forceinline__ void find_live_rows() {
+    unsigned rows = 0;
+    for (int number = lane(); number < kPairs; number += kWarp)
+      if (is_alive(number)) rows |= 1u << state_.row_a[number] | 1u << state_.row_b[number];
+    live_rows_ = warp_reduce(rows, [](unsigned x, unsigned y) { return x | y; });
+  }
+
+  __device__ bool is_alive(int number) const { return alive_ >> number / kWarp & 1; }
 
   __device__ __forceinline__ int stored_bytes() const {
     int bytes;
@@ -123,91 +140,103 @@ class TileScan {
         prefetch(state_.origins[warp()][row] + column * bytes + offset);
   }
 
-  // This lane's values of a row. Those `available` or more columns on are zero, and zeros never survive.
-  template <class Stored>
-  __device__ __forceinline__ void load_row(int row, int64_t column, int available, Work (&values)[kValues]) const {
-    const Stored* from = reinterpret_cast<const Stored*>(state_.origins[warp()][row] + column * sizeof(Stored));
+  // This lane's share of `count` columns. The rest are zero, and zeros never survive.
+  __device__ __forceinline__ void load_columns(int64_t first, int count, Columns& values) const {
+    dispatch_stored<Work>(block_.dtype, [&](auto stored) {
+      const auto load_rows = [&](int available, unsigned rows) {
 #pragma unroll
-    for (int v = 0; v < kValues; ++v) values[v] = v * kWarp < available ? load(from + v * kWarp) : 0;
+        for (int row = 0; row < kRows; ++row) {
+          const auto* from = reinterpret_cast<const decltype(stored)*>(state_.origins[warp()][row] + (first + lane()) * sizeof stored);
+#pragma unroll
+          for (int v = 0; v < kValues; ++v) values[row][v] = v * kWarp < available && rows >> row & 1 ? load(from + v * kWarp) : 0;
+        }
+      };
+      // Rows without a live pair are left out, or a client's NaNs would send every column to the queue.
+      if (count == S::kChunk && live_rows_ == kAllRows) load_rows(S::kChunk, kAllRows);
+      else load_rows(count - lane(), live_rows_);
+    });
   }
 
-  // A bit for each pair with a survivor. The comparison is written so that NaN survives.
-  __device__ __forceinline__ uint64_t filter(int64_t column, int available) const {
-    Work values[kRows][kValues];
-    dispatch_stored<Work>(block_.dtype, [&](auto stored) {
-      const auto load_rows = [&](int known_available) {
-#pragma unroll
-        for (int row = 0; row < kRows; ++row) load_row<decltype(stored)>(row, column, known_available, values[row]);
-      };
-      if (available + lane() == S::kChunk) load_rows(S::kChunk);
-      else load_rows(available);
-    });
-    uint32_t hits[2] = {};
+  __device__ __forceinline__ void enqueue_survivors(const Columns& values) {
+    bool survives[kValues] = {};
     int number = 0;
 #pragma unroll
     for (int a = 0; a < kSize; ++a)
 #pragma unroll
       for (int b = kDiagonal ? a + 1 : kSize; b < kRows; ++b, ++number) {
         const Work limit = state_.limits[warp()][number];
-        bool survives = false;
 #pragma unroll
-        for (int v = 0; v < kValues; ++v) survives |= !(fabs(values[a][v] - values[b][v]) < limit);
-        if (survives) hits[number / 32] |= 1u << number % 32;
+        for (int v = 0; v < kValues; ++v) survives[v] |= !(fabs(values[a][v] - values[b][v]) < limit);  // NaN too
       }
-    return uint64_t(hits[1]) << 32 | hits[0];
-  }
 
-  // Rare. Reloading two rows from L1 beats both indexing registers at run time and inlining this for each pair.
-  __device__ __forceinline__ void keep_survivors(uint64_t hits, int64_t column, int available) {
-    uint64_t enough_ties = 0, nonfinite = 0;
-    for (; hits; hits &= hits - 1) {
-      const int number = __ffsll(hits) - 1;
-      Work a[kValues], b[kValues];
-      dispatch_stored<Work>(block_.dtype, [&](auto stored) {
-        load_row<decltype(stored)>(state_.row_a[number], column, available, a);
-        load_row<decltype(stored)>(state_.row_b[number], column, available, b);
-      });
-      const Key low = state_.lows[number];
-      Key keys[kValues], most = 0;
-      unsigned found = 0, ties = 0;
+    int places[kValues], total = num_queued_;
+#pragma unroll
+    for (int v = 0; v < kValues; ++v) {
+      const unsigned lanes = __ballot_sync(kAllLanes, survives[v]);
+      places[v] = survives[v] ? total + __popc(lanes & ((1u << lane()) - 1)) : -1;
+      total += __popc(lanes);
+    }
+    if (total == num_queued_) return;
+    for (;; total -= S::kQueued) {
 #pragma unroll
       for (int v = 0; v < kValues; ++v) {
-        keys[v] = gap_key(a[v], b[v]);
-        found += keys[v] > low, ties += keys[v] == low, most = max_of(most, keys[v]);
+        if (unsigned(places[v]) < S::kQueued) {
+#pragma unroll
+          for (int row = 0; row < kRows; ++row) state_.queues[warp()][row][places[v]] = values[row][v];
+        }
+        places[v] -= S::kQueued;
       }
-      if (found) stage(number, keys, low, found);
-      if (ties && low && count_ties(number, ties)) enough_ties |= 1ull << number;
-      if (most >= Format<Work>::kInfinity) nonfinite |= 1ull << number, record(number).nonfinite = 1;
+      if (total < S::kQueued) break;
+      search_queue();
     }
-    // This also brings the lanes together again, without which the loads would stop coalescing.
-    if (!__any_sync(kAllLanes, (enough_ties | nonfinite) != 0)) return;
-    const auto either = [](uint64_t x, uint64_t y) { return x | y; };
-    alive_ &= ~warp_reduce(nonfinite, either);
-    enough_ties = warp_reduce(enough_ties, either);
+    num_queued_ = total;
+  }
+
+  __device__ __forceinline__ void search_queue() {
+    const unsigned was_alive = alive_;
     __syncwarp();
+#pragma unroll 1
     for (int number = lane(); number < kPairs; number += kWarp)
-      if (enough_ties >> number & 1) state_.limits[warp()][number] = bit_cast<Work>(Key(state_.lows[number] + 1));
+      if (is_alive(number)) search_for_pair(number);
     __syncwarp();
+    if (__any_sync(kAllLanes, alive_ != was_alive)) find_live_rows();
+  }
+
+  __device__ __forceinline__ void search_for_pair(int number) {
+    const auto &a = state_.queues[warp()][state_.row_a[number]], &b = state_.queues[warp()][state_.row_b[number]];
+    const Key low = state_.lows[number];
+    unsigned places = 0, ties = 0;
+#pragma unroll
+    for (int place = 0; place < S::kQueued; ++place) {
+      const Work gap = fabs(a[place] - b[place]);
+      if (!(gap <= bit_cast<Work>(low))) places |= 1u << place;
+      if (gap == bit_cast<Work>(low)) ++ties;
+    }
+    Work& limit = state_.limits[warp()][number];
+    if (ties && low && count_ties(number, ties)) limit = bit_cast<Work>(Key(low + 1));
+    if (places && stage(number, a, b, places) >= Format<Work>::kInfinity) {
+      record(number).nonfinite = 1;
+      alive_ &= ~(1u << number / kWarp), limit = INFINITY;
+    }
   }
 
   __device__ Record<Work>& record(int number) const { return job_.record<Work>(state_.index[number]); }
 
-  __device__ __forceinline__ void stage(int number, const Key (&keys)[kValues], Key low, unsigned found) {
-    unsigned slot = atomicAdd(&state_.num_staged[number], found);
-    if (slot + found <= S::kStaged) {
-#pragma unroll
-      for (int v = 0; v < kValues; ++v)
-        if (keys[v] > low) state_.staged[number][slot++] = keys[v];
-      return;
-    }
-    int64_t at = add_atomically(record(number).between, min(slot + found - S::kStaged, found));
-    Key* candidates = job_.keys<Work>(state_.index[number]);
-#pragma unroll
-    for (int v = 0; v < kValues; ++v) {
-      if (keys[v] <= low) continue;
-      if (slot < S::kStaged) state_.staged[number][slot++] = keys[v];
-      else if (at < job_.capacity) candidates[at++] = keys[v];
-    }
+  // Keeps the gaps at the set bits of `places`, and returns the largest. What the stage cannot hold goes straight on.
+  __device__ __forceinline__ Key stage(int number, const Work* a, const Work* b, unsigned places) {
+    Key largest = 0;
+    const auto take_next = [&] {
+      const int place = __ffs(places) - 1;
+      const Key key = gap_key(a[place], b[place]);
+      places &= places - 1, largest = max_of(largest, key);
+      return key;
+    };
+    for (unsigned slot = atomicAdd(&state_.num_staged[number], __popc(places)); places && slot < S::kStaged; ++slot)
+      state_.staged[number][slot] = take_next();
+    if (places)
+      for (int64_t at = add_atomically(record(number).between, __popc(places)); places; ++at)
+        if (const Key key = take_next(); at < job_.capacity) job_.keys<Work>(state_.index[number])[at] = key;
+    return largest;
   }
 
   // Returns whether the pair has K ties. They prove all that ties can, so later ones need not survive.
@@ -221,6 +250,11 @@ class TileScan {
   }
 
   __device__ __forceinline__ void end() {
+    if (num_queued_) {
+      if (num_queued_ <= lane() && lane() < S::kQueued)
+        for (int row = 0; row < kRows; ++row) state_.queues[warp()][row][lane()] = 0;
+      search_queue();
+    }
     __syncthreads();
     if (const int number = threadIdx.x; number < kPairs) {
       const unsigned staged = min(state_.num_staged[number], S::kStaged), ties = state_.ties[number] % kTieBatch;
@@ -240,7 +274,9 @@ class TileScan {
   const Tile tile_;
   TileState<S>& state_;
   int64_t segment_ = 0, segment_stop_ = 0;  // the warp's
-  uint64_t alive_ = 0;  // pairs that exist and are finite so far
+  int num_queued_ = 0;                      // the warp's
+  unsigned live_rows_ = 0;                  // the warp's: a bit for each row with a live pair
+  unsigned alive_ = 0;                      // a bit for each of this lane's pairs that exists and is finite so far
 };
 
 // Tiles vary fastest in the grid, so those that run together share their columns through L2.
