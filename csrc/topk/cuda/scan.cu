@@ -319,7 +319,7 @@ void scan(const Block& block, const Job& job, const Context& context) {
     } else if (job.num_clients > 4) {
       launch_one_sided<Shape<Work, 10, 4, 3>>(block, job, context.settings, launcher);
     } else {
-      launch_one_sided<Shape<Work, 4, 8, 4>>(block, job, context.settings, launcher);
+      launch_one_sided<Shape<Work, 4, 8, 3>>(block, job, context.settings, launcher);
     }
   });
 }
