@@ -68,6 +68,7 @@ struct Sums {
       decltype(widen(Stored{})) values[kInFlight][kValues];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
+        // Added as an integer, or nvcc would compute an address for each of the four loads.
         const Stored* from = reinterpret_cast<const Stored*>(shared[i].address + lane * sizeof(Stored));
 #pragma unroll
         for (int v = 0; v < kValues; ++v) values[i][v] = inside[v] ? load(from + v * kWarp) : 0;
@@ -99,7 +100,8 @@ struct SumJob {
   uint64_t seed;
 };
 
-// A piece is the part of a group that lies in one segment. Its number is the sum of theirs, which no other piece has.
+// A piece is the part of a group that lies in one segment. Its number is the group's plus the segment's,
+// which rises from each piece to the next.
 __device__ __forceinline__ int segment_of_piece(const Block& block, int64_t piece) {
   int low = 0;
   for (int high = block.num_segments - 1; low < high;) {
