@@ -1,7 +1,8 @@
 """The one pass over the updates.
 
 One-sided: a program is one warp. Each lane holds a few columns of a tile of clients, marks the pairs that
-have a survivor in a bit mask, and then reloads those pairs one by one to store their survivors.
+have a survivor in a bit mask. These hits are dealt out to all lanes, which reload and store the survivors.
+An outlier's hits all arise in one lane, which would otherwise wait on their counters one after another.
 Two-sided: a program takes one pair over a range of columns; pairs share the columns through L2.
 """
 
@@ -15,6 +16,11 @@ from dimkrum.ops.triton.topk import records as r
 @triton.constexpr_function
 def _pair_count(size, one_tile):
     return size * (size - 1) // 2 if one_tile else size * size
+
+
+@triton.constexpr_function
+def _bit_length(number):
+    return number.bit_length()
 
 
 @triton.jit
@@ -39,6 +45,27 @@ def _load_rows(table, segments, n, segment, first, columns, held, SIZE: tl.const
         origin = origin_of(table, segments, n, segment, tl.minimum(first + row, n - 1), STORED)
         rows = rows + (tl.load(origin + columns, mask=held, other=0),)  # noqa: RUF005
     return rows
+
+
+@triton.jit
+def _count_bits(bits):
+    """Of uint64s. Triton's interpreter has no `popc`."""
+    bits -= bits >> 1 & 0x5555555555555555
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333)
+    return (((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56).to(tl.int32)
+
+
+@triton.jit
+def _deal(hits, ends, turn, LANES: tl.constexpr):
+    """The lane and the pair of the warp's `turn`-th hit. `ends` is the running count of the lanes' hits."""
+    lane = tl.zeros_like(turn)
+    for level in tl.static_range(1, _bit_length(LANES)):
+        lane += tl.where(tl.gather(ends, lane + (LANES >> level) - 1, 0) <= turn, LANES >> level, 0)
+    bits, skipped = tl.gather(hits, lane, 0), tl.gather(ends, lane, 0) - 1 - turn
+    for dropped in range(tl.max(skipped)):
+        bits &= bits - (dropped < skipped).to(tl.uint64)
+    lowest = bits ^ (bits & bits - 1)  # a power of two, so its exponent is its place
+    return lane, (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
 
 
 @triton.jit
@@ -116,7 +143,7 @@ def scan_one_sided(
                 partners = _load_rows(
                     table, segments, n, segment, first_partner, column + offsets, held, SIZE, STORED
                 )
-            hits = tl.zeros((LANES,), tl.int64)
+            hits = tl.zeros((LANES,), tl.uint64)
             for number in tl.static_range(PAIRS):
                 most = tl.max(
                     r.gap_keys(
@@ -126,20 +153,20 @@ def scan_one_sided(
                     ),
                     axis=0,
                 )
-                hits |= (most > limits[number]).to(tl.int64) << number
+                hits |= (most > limits[number]).to(tl.uint64) << number
 
-            stale = tl.zeros((LANES,), tl.int1)
-            while tl.max((hits != 0).to(tl.int32)) != 0:
-                active, bit = hits != 0, hits & -hits
-                hits ^= bit
-                hit = tl.where(active, (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127, 0)
+            stale, counts = tl.zeros((LANES,), tl.int1), _count_bits(hits)
+            total, ends = tl.sum(counts), tl.cumsum(counts)
+            for first in range(0, total, LANES):
+                active = first + lanes < total
+                lane, hit = _deal(hits, ends, tl.minimum(first + lanes, total - 1), LANES)
                 own, partner = _clients_of(hit, first_row, first_partner, SIZE, ONE_TILE)
                 a = origin_of(table, segments, n, segment, own, STORED)
                 b = origin_of(table, segments, n, segment, partner, STORED)
                 index = r.pair_index(own, partner, n, split)
                 record, keys = r.record_of(records, index, KEY), r.keys_of(candidates, index, capacity, KEY)
                 stale |= _keep_survivors(
-                    a, b, column + lanes, end, active, record, keys, capacity, k, VALUES, KEY
+                    a, b, column + lane, end, active, record, keys, capacity, k, VALUES, KEY
                 )
             outdated = tl.max(stale.to(tl.int32))
 

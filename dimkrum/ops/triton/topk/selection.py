@@ -41,10 +41,21 @@ def sample_strata(
 
 
 @triton.jit
+def _place_in_tail(rank, from_least, over_most):
+    """How far from one bound to the other a rank would lie in an exponential tail, given the counts there."""
+    start = tl.log2(from_least + 0.5)
+    return (start - tl.log2(rank.to(tl.float32))) / tl.maximum(start - tl.log2(over_most + 0.5), 1e-6)
+
+
+@triton.jit
 def _kth_largest(keys, count, rank, least, BLOCK: tl.constexpr, CACHE: tl.constexpr):
-    """Bisection. Each pass moves a bound to an actual key, which skips empty ranges and ends on ties."""
+    """Each pass counts the keys over a pivot, and moves a bound to an actual key, so it ends on ties.
+
+    Pivots are interpolated, which halves the passes. Every third one bisects, which bounds them on any input.
+    """
     top = tl.full((), r.top_key(least.dtype), least.dtype)
     most, pivot = top, least
+    from_least, over_most, passes = count, tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     while least < most:
         larger = tl.zeros((BLOCK,), tl.int32)
         over, under, highest = larger + top, larger + least, larger + least
@@ -57,11 +68,17 @@ def _kth_largest(keys, count, rank, least, BLOCK: tl.constexpr, CACHE: tl.conste
             highest = tl.maximum(highest, key)
         if most == top:
             most = tl.max(highest)
-        if tl.sum(larger) >= rank:
-            least = tl.min(over)
+        found = tl.sum(larger)
+        if found >= rank:
+            least, from_least = tl.min(over), found
         else:
-            most = tl.max(under)
-        pivot = least + (most - least) // 2
+            most, over_most = tl.max(under), found
+        most = tl.where(found == rank, least, most)
+        least = tl.where(found == rank - 1, most, least)
+        passes += 1
+        share = tl.where(passes % 3 == 0, 0.5, _place_in_tail(rank, from_least, over_most))
+        step = (tl.clamp(share, 0, 0.999) * (most - least).to(tl.float32)).to(least.dtype)
+        pivot = least + tl.minimum(step, most - least - 1)
     return least
 
 
