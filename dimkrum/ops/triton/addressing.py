@@ -66,6 +66,12 @@ def address_of(memory: np.ndarray | torch.Tensor | None) -> int:
     return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
 
 
+@triton.constexpr_function
+def count_halvings(size):
+    """That take `size` items down to one."""
+    return (size - 1).bit_length()
+
+
 @triton.jit
 def pointer_to(address, dtype: tl.constexpr):
     return address.to(tl.int64).to(tl.pointer_type(dtype))

@@ -4,7 +4,7 @@ network, and the compiler drops the comparisons that the window does not need.""
 import triton
 import triton.language as tl
 
-from dimkrum.ops.triton.addressing import kernel, origin_of, pointer_to
+from dimkrum.ops.triton.addressing import count_halvings, kernel, origin_of, pointer_to
 from dimkrum.ops.triton.columns.tiles import in_segment, locate_tile, sound_alarm, store_results, wide, widen
 
 
@@ -13,11 +13,6 @@ def _partner(i, n, run, gap):
     """With which place `i` is compared while sorted runs are merged at this gap; itself if with none."""
     other = i ^ run if gap == run else i + gap if i // gap % 2 else i - gap
     return other if 0 <= other < n and other // (2 * run) == i // (2 * run) else i
-
-
-@triton.constexpr_function
-def _count_merges(n):
-    return (n - 1).bit_length()
 
 
 @triton.jit
@@ -68,7 +63,7 @@ def window_mean_by_network(
             zeros += values[row] * 0  # NaN unless the value is finite
         sound_alarm(alarm, zeros, inside)
 
-        for merge in tl.static_range(_count_merges(N)):
+        for merge in tl.static_range(count_halvings(N)):
             for step in tl.static_range(merge + 1):
                 values = _compare_all(values, 1 << merge, 1 << (merge - step))
         if FIRST < 0:

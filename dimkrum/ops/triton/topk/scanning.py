@@ -9,18 +9,13 @@ Two-sided: a program takes one pair over a range of columns; pairs share the col
 import triton
 import triton.language as tl
 
-from dimkrum.ops.triton.addressing import find_segment, kernel, origin_of, pointer_to
+from dimkrum.ops.triton.addressing import count_halvings, find_segment, kernel, origin_of, pointer_to
 from dimkrum.ops.triton.topk import records as r
 
 
 @triton.constexpr_function
 def _pair_count(size, one_tile):
     return size * (size - 1) // 2 if one_tile else size * size
-
-
-@triton.constexpr_function
-def _bit_length(number):
-    return number.bit_length()
 
 
 @triton.jit
@@ -59,7 +54,7 @@ def _count_bits(bits):
 def _deal(hits, ends, turn, LANES: tl.constexpr):
     """The lane and the pair of the warp's `turn`-th hit. `ends` is the running count of the lanes' hits."""
     lane = tl.zeros_like(turn)
-    for level in tl.static_range(1, _bit_length(LANES)):
+    for level in tl.static_range(1, count_halvings(LANES) + 1):
         lane += tl.where(tl.gather(ends, lane + (LANES >> level) - 1, 0) <= turn, LANES >> level, 0)
     bits, skipped = tl.gather(hits, lane, 0), tl.gather(ends, lane, 0) - 1 - turn
     for dropped in range(tl.max(skipped)):
