@@ -29,6 +29,13 @@ class Diverged(ArithmeticError):
     """The global model, or every client's, is no longer finite."""
 
 
+def share_out(config: RunConfig, data: Dataset, device: torch.device) -> ClientRows:
+    """The clients' shards. They do not depend on the rule or the attack."""
+    split_seed = derive_seed(config.seed, SETUP, "split")
+    owners = assign_clients(data.train.labels, config.clients, config.dirichlet, split_seed)
+    return ClientRows(torch.from_numpy(owners).to(device))
+
+
 class Federation:
     """One run's clients, attackers and server. `beside` is a paired run, whose trainer it shares."""
 
@@ -48,9 +55,7 @@ class Federation:
         self.trainer, self.weights = self.task.trainer, self.task.initial_weights
         self.last_step: Tensor | None = None
 
-        split_seed = derive_seed(config.seed, SETUP, "split")
-        owners = assign_clients(data.train.labels, config.clients, config.dirichlet, split_seed)
-        shards = ClientRows(torch.from_numpy(owners).to(device))
+        shards = share_out(config, data, device)
         target = data.class_of(config.target_label)
         self.scene = Scene(config, data, self.task, shards, config.attacker_positions, target)
         self.attack.start(self.scene)
