@@ -1,4 +1,4 @@
-"""Prints Spotlight's false alarms by the size of the client's shard: `python -m experiments.false_alarms DATA`.
+"""Prints Spotlight's false alarms by the size of the shard: `python -m experiments.false_alarms DATA`.
 
 It reads the published runs with one BadSent attacker. Records hold no shards, so it needs their data folder.
 """
