@@ -24,7 +24,9 @@ class Projector {
         in_pairs_(model.in_16_bits),
         paired_tokens_(Paired<T>::by_rows(model.embedding_dim)),
         paired_taps_(kPanelFilters, model.embedding_dim),
-        panel_(model.embedding_dim, kPanelFilters) {}
+        panel_(model.embedding_dim, kPanelFilters) {
+    responses.stride = kPanelFilters;  // rows are looked up at random, so none may straddle a further cache line
+  }
 
   Matrix<T> responses;  // by tap, then slot
 
@@ -118,6 +120,8 @@ class Convolution {
   static constexpr int64_t kPanelFilters = Projector<T>::kPanelFilters;
   // The weights and their gradient both stay in registers.
   static constexpr int kBackwardVectors = simd::kBytes == 64 ? 10 : 6;
+  // The responses of a large batch outgrow the L2 cache, and the processor cannot guess which come next.
+  static constexpr int64_t kPositionsAhead = 16;
 
   struct Window {
     const int32_t* slots;
@@ -139,8 +143,10 @@ class Convolution {
     unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { best[i] = broadcast(-std::numeric_limits<T>::infinity()); });
     for (int64_t position = 0; position <= last_position; ++position) {
       Vec<T> sum[Vectors] = {};
+      const int32_t* coming = text + min_of(position + kPositionsAhead, last_position);
       for (int64_t tap = 0; tap < taps_; ++tap) {
         const T* response = responses[tap * num_slots + text[position + tap]];
+        __builtin_prefetch(responses[tap * num_slots + coming[tap]]);
         unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA { sum[i] += load(response + i * kLanes<T>); });
       }
       unrolled<Vectors>([&](int i) DIMKRUM_INLINE_LAMBDA {

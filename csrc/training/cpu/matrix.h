@@ -38,17 +38,17 @@ class Matrix : public View<T> {
 
   // What the rows hold afterwards is unspecified, except for their padding.
   void set_rows(int64_t rows) {
-    const size_t vectors = rows * this->stride / kLanes<T>;
-    if (vectors > storage_.size()) storage_.resize(vectors);
+    const size_t lines = ceil_div(rows * this->stride * int64_t(sizeof(T)), int64_t(sizeof(Line)));
+    if (lines > storage_.size()) storage_.resize(lines);
     this->data = reinterpret_cast<T*>(storage_.data());
     this->rows = rows;
   }
 
  private:
-  struct alignas(simd::kBytes) Aligned {
-    T lanes[kLanes<T>];
+  struct alignas(simd::kLineBytes) Line {
+    T values[simd::kLineBytes / sizeof(T)];
   };
-  std::vector<Aligned> storage_;
+  std::vector<Line> storage_;
 };
 
 // A tile's sums fill the registers: 24 of AVX-512's 32, or 12 of 16.
