@@ -16,7 +16,7 @@ from dimkrum.simulation.report.cells import gather
 from dimkrum.simulation.report.tables import markdown_rows
 from experiments.write_tables import FOLDER
 
-GRIDS = ("spotlight", "spotlight_datasets")
+GRIDS = {"spotlight": "SST-2, ", "spotlight_datasets": ""}  # and what their rows leave unsaid
 SIZES = {"Under 1,000": 1000, "1,000 to 1,999": 2000, "2,000 or more": float("inf")}
 
 
@@ -46,7 +46,7 @@ def main():
         for results in gather(load_grid(FOLDER / f"{name}.toml", Selection()), store):
             if results.runs and results.cell.column == "Spotlight":
                 shares = alarms_by_size(results, library)
-                rows.append([results.cell.row, *(describe(shares[label]) for label in SIZES)])
+                rows.append([GRIDS[name] + results.cell.row, *(describe(shares[label]) for label in SIZES)])
     print(markdown_rows(["Setting", *SIZES], rows))
 
 
